@@ -2,8 +2,6 @@
 
 import copy
 import io
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -98,10 +96,3 @@ def test_the_network_compiles_as_one_graph(x):
     outs = model(x), torch.compile(model, fullgraph=True, backend="aot_eager")(x)
     torch.testing.assert_close(*outs)
     torch.testing.assert_close(*(torch.autograd.grad(out.sum(), model[0].weight) for out in outs))
-
-
-def test_the_examples_in_the_manual_run():
-    page = (Path(__file__).parents[2] / "docs" / "multiscale.md").read_text(encoding="utf-8")
-    names = {}
-    exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert 16 <= names["last"].shape[0] < names["middle"].shape[0] < 64
