@@ -40,4 +40,24 @@ struct Findings {
   bool has_loops;  // true also where the back end could not look
 };
 
+// Two matrices whose bits are compared. Strides count elements, and lines are the long way.
+struct Comparison {
+  const void* data[2];
+  int64_t line_stride[2], stride[2];
+  int64_t lines, length, element_bytes;
+
+  template <typename Word>
+  GCNKERN_INLINE const Word& at(int matrix, int64_t line, int64_t index) const {
+    return static_cast<const Word*>(
+        data[matrix])[line * line_stride[matrix] + index * stride[matrix]];
+  }
+
+  // Calls body with an unsigned integer as wide as an element.
+  template <typename Body>
+  auto with_word(const Body& body) const {
+    if (element_bytes <= 2) return element_bytes == 1 ? body(uint8_t{}) : body(uint16_t{});
+    return element_bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
+  }
+};
+
 }  // namespace gcnkern

@@ -1,7 +1,8 @@
 // The ops that prepare a graph, written once for any back end. Beside what ops.h asks, it offers:
 //   Findings prepare(const Preparation&, Workspace&);
 //   void normalize(const Normalization&, Workspace&);
-// Either may get a pattern with no entries or no rows.
+//   bool same(const Comparison&, Workspace&);
+// The first two may get a pattern with no entries or no rows.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
@@ -98,9 +99,37 @@ struct PreparationOps {
     return outputs;
   }
 
+  // Whether they have the same shape, dtype and bits.
+  static bool same(Tensor first, Tensor second) {
+    const ScalarType type = first.scalar_type();
+    if (type != second.scalar_type() || !first.sizes().equals(second.sizes())) return false;
+    const int64_t elements = first.numel(), element_bytes = first.element_size();
+    if (elements == 0) return true;
+    STD_TORCH_CHECK(element_bytes <= 8, "gcnkern: cannot compare elements of type ", type);
+    Backend backend(second);
+    Arguments<Backend> args(second);
+    Comparison work{
+        {args.contiguous(first, "first", type)}, {}, {1, 1}, 1, elements, element_bytes};
+    if (second.is_contiguous() || second.dim() > 2) {
+      work.data[1] = args.contiguous(second, "second", type);
+      return backend.same(work, args);
+    }
+    const int64_t along = second.size(0) < elements / second.size(0),
+                  across = second.dim() - 1 - along;
+    work.data[1] = second.const_data_ptr();
+    work.length = second.size(along);
+    work.lines = elements / work.length;
+    work.stride[0] = along ? 1 : work.lines;
+    work.line_stride[0] = along ? work.length : 1;
+    work.stride[1] = second.stride(along);
+    work.line_stride[1] = second.stride(across);
+    return backend.same(work, args);
+  }
+
   static void register_all(torch::stable::detail::StableLibrary& library) {
     library.impl("csr_prepare", TORCH_BOX(&prepare));
     library.impl("csr_normalize", TORCH_BOX(&normalize));
+    library.impl("same_bits", TORCH_BOX(&same));
   }
 
  private:

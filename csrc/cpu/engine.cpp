@@ -1,4 +1,4 @@
-// Runs the two products on the threads.
+// Runs the two products, and the comparison, on the threads.
 #include "cpu/engine.h"
 
 #include <cstring>
@@ -44,6 +44,29 @@ void Engine::sddmm(const SampledProduct& product, const Signals& signals, Worksp
   share_tasks(pool_, workers, parts, [&](int64_t part, int64_t) {
     kernels.sddmm(product, signals, rows_of(product.csr, part, parts), prefetch);
   });
+}
+
+bool Engine::same(const Comparison& work, Workspace&) const {
+  const int64_t workers = workers_for(pool_, work.lines * work.length / 4);
+  std::atomic<bool> differs = false;
+  share_tasks(pool_, workers, work.lines * workers, [&](int64_t task, int64_t) {
+    const int64_t line = task % work.lines, part = task / work.lines;
+    const int64_t begin = work.length * part / workers, end = work.length * (part + 1) / workers;
+    work.with_word([&](auto difference) {
+      using Word = decltype(difference);
+      const auto at = [&](int matrix, int64_t index) {
+        return &work.at<Word>(matrix, line, index);
+      };
+      if (work.stride[0] == 1 && work.stride[1] == 1) {
+        difference = std::memcmp(at(0, begin), at(1, begin), (end - begin) * sizeof(Word)) != 0;
+      } else {
+        for (int64_t index = begin; index < end; ++index)
+          difference |= *at(0, index) ^ *at(1, index);
+      }
+      if (difference) differs = true;
+    });
+  });
+  return !differs;
 }
 
 }  // namespace gcnkern::cpu

@@ -22,6 +22,7 @@ class Engine {
   void winner_sddmm(const WinnerSample&, const Signals&, Workspace&) const;
   Findings prepare(const Preparation&, Workspace&) const;
   void normalize(const Normalization&, Workspace&) const;
+  bool same(const Comparison&, Workspace&) const;
 
  private:
   ThreadPool pool_;

@@ -54,6 +54,10 @@ class CudaBackend {
     cuda::normalize(context_, work, workspace);
   }
 
+  bool same(const Comparison& work, Workspace& workspace) {
+    return cuda::same(context_, work, workspace);
+  }
+
   static void register_all(torch::stable::detail::StableLibrary& library) {
     Ops<CudaBackend>::register_all(library);
     ExtremaOps<CudaBackend>::register_all(library);

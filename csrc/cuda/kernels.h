@@ -1,4 +1,4 @@
-// What the CUDA kernels offer the binding. Each call throws on failure, and only prepare waits.
+// What the CUDA kernels offer the binding. Calls throw on failure. Only prepare and same wait.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -36,5 +36,6 @@ void winner_spmm(const Context&, const WinnerProduct&, const Signals&, Workspace
 void winner_sddmm(const Context&, const WinnerSample&, const Signals&);
 Findings prepare(const Context&, const Preparation&, Workspace&);
 void normalize(const Context&, const Normalization&, Workspace&);
+bool same(const Context&, const Comparison&, Workspace&);
 
 }  // namespace gcnkern::cuda

@@ -173,6 +173,8 @@ normalize = define(
     _fake_normalize,
 )
 torch_internals.record_once("gcnkern::csr_normalize", library, lambda *args: args)
+# Whether shapes, dtypes and bits agree. On a GPU that takes one kernel and one wait.
+same = define("same_bits(Tensor first, Tensor second) -> bool", None)
 # Zero where `gate`, or else with `relu` x itself, is not positive.
 dropout = define(
     "keyed_dropout(Tensor x, Tensor? gate, Tensor key, float p, bool relu) -> Tensor",

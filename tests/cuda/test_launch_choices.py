@@ -37,6 +37,7 @@ def test_the_tested_variants_are_all_that_exist(emulator):
     tested |= {variant_name(name, *v) for name in WINNER_KERNELS for v in WINNER_VARIANTS}
     unpacked = "degrees", "largest", "weights", "dots"
     tested |= {f"{name}_kernel<{t}>" for name in unpacked for t in ("float", "double")}
+    tested |= {f"compare_kernel<unsigned {t}>" for t in ("char", "short", "int", "long")}
     assert set(emulator.process.kernels.values()) == tested | {"prepare_kernel"}
 
 

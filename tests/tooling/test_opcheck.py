@@ -9,8 +9,8 @@ NODES, EDGES, WIDTH, TERMS = 6, 13, 3, 4
 OPS = sorted(
     name.removeprefix("gcnkern::")
     for name in torch._C._dispatch_get_all_op_names()
-    # Its sizes depend on the data, so tracers see prepare_edges, which calls it.
-    if name.startswith("gcnkern::") and name != "gcnkern::csr_prepare"
+    # Their results depend on the data, so tracers never see them.
+    if name.startswith("gcnkern::") and name not in ("gcnkern::csr_prepare", "gcnkern::same_bits")
 )
 
 
