@@ -55,7 +55,7 @@ class LocallyConnected(Structured):
         self.num_nodes = graph.shape[0]
         shape = edge_index.shape[1], self.out_channels, self.in_channels
         _checks.check_size(math.prod(shape), "neighbours x out_channels x in_channels")
-        self._set_structure(edge_index)
+        self.register_buffer("edge_index", edge_index)
         self.weight = torch.nn.Parameter(torch.empty(shape, device=graph.device))
         biases = self.weight.new_empty(self.num_nodes, self.out_channels)
         self.register_parameter("bias", torch.nn.Parameter(biases) if bias else None)
@@ -73,7 +73,7 @@ class LocallyConnected(Structured):
 
     def forward(self, x: Tensor) -> Tensor:
         self._check_input(x)
-        pattern = self._prepared_for(x)
+        pattern = self._pattern_for(x)
         weight = self.weight.to(accumulation_dtype(x.dtype))
         # The layer is one sparse matrix over (node, channel) pairs, and each sample is a column.
         batch = x.shape[:-2]
@@ -88,6 +88,11 @@ class LocallyConnected(Structured):
             raise ValueError(
                 f"x must have shape [..., {self.num_nodes}, {self.in_channels}] (nodes,"
                 f" in_channels), got {list(x.shape)}"
+            )
+        if self.edge_index.shape[-1] != self.weight.shape[0]:
+            raise ValueError(
+                f"edge_index has {self.edge_index.shape[-1]} neighbours but weight has"
+                f" {self.weight.shape[0]}"
             )
         if x.dtype is not self.weight.dtype and not is_autocasting(x):
             raise TypeError(f"x is {x.dtype} but the layer's weights are {self.weight.dtype}")

@@ -29,6 +29,7 @@ class GraphPool(Structured):
     """
 
     _buffer_name = "clusters"
+    _count = 0  # of the clusters last assigned or loaded, for calls that cannot read them
     clusters: Tensor | None
 
     def __init__(self, clusters: Tensor | None = None, reduce: str = "max") -> None:
@@ -36,10 +37,10 @@ class GraphPool(Structured):
         if reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {_REDUCTIONS}, got {reduce!r}")
         self.reduce = reduce
+        self.register_buffer("clusters", None)
         if clusters is not None:
             _check_clusters(clusters, "clusters")
-            clusters = clusters.to(torch.int64, copy=True)
-        self._set_structure(clusters)
+            self.clusters = clusters.to(torch.int64, copy=True)
 
     def forward(self, x: Tensor, clusters: Tensor | None = None) -> Tensor:
         _checks.check_features(x)
@@ -47,7 +48,7 @@ class GraphPool(Structured):
             membership = self._prepare(clusters, "clusters")
             _checks.check_device(x, "x", clusters, "clusters")
         elif self.clusters is not None:
-            membership = self._prepared_for(x)
+            membership = self._pattern_for(x)
         else:
             raise ValueError("GraphPool needs clusters, either when it is built or in the call")
         if x.shape[-2] != membership.shape[1]:
@@ -59,19 +60,46 @@ class GraphPool(Structured):
         return reductions.reduce(Operator(membership, ones, None, ones, ones), x, self.reduce)
 
     def _prepare(self, structure: Tensor, name: str) -> Pattern:
-        """Clusters x nodes, with each node's entry in node order."""
         _check_clusters(structure, name)
-        nodes = structure.shape[0]
-        count = max(int(structure.max()) + 1, 0) if nodes else 0
-        _checks.check_size(count, f"the number of clusters in {name}")
-        every_node = torch.arange(nodes, dtype=structure.dtype, device=structure.device)
-        return build_pattern((every_node, structure), (count, nodes), name)
+        return _membership(structure, _count_of(structure), name)
+
+    def _prepare_unread(self, structure: Tensor, name: str) -> Pattern:
+        # An edit that empties the last cluster fails the check of range, as one that adds does.
+        ends_as_counted = (structure == self._count - 1).any()
+        name += " (assign to this buffer after an edit that changes their number)"
+        return _membership(structure.where(ends_as_counted, -1), self._count, name)
+
+    def _accept(self, structure: Tensor, name: str) -> None:
+        self._count = self._prepare(structure, name).shape[0]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "clusters" and isinstance(value, Tensor) and not value.is_meta:
+            self._accept(value, name)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Pickles without a count have the clusters, or on the meta device their pattern.
+        pattern = state.pop("_prepared", None)
+        super().__setstate__(state)
+        if "_count" not in state and self.clusters is not None:
+            self._count = pattern.shape[0] if pattern else _count_of(self.clusters)
 
     def extra_repr(self) -> str:
-        if self._prepared is None:
+        if self.clusters is None:
             return f"reduce={self.reduce!r}"
-        count, nodes = self._prepared.shape
-        return f"{nodes} nodes -> {count} clusters, reduce={self.reduce!r}"
+        return f"{len(self.clusters)} nodes -> {self._count} clusters, reduce={self.reduce!r}"
+
+
+def _count_of(clusters: Tensor) -> int:
+    return max(int(clusters.max()) + 1, 0) if clusters.shape[0] else 0
+
+
+def _membership(clusters: Tensor, count: int, name: str) -> Pattern:
+    """Clusters x nodes, with each node's entry in node order."""
+    _checks.check_size(count, f"the number of clusters in {name}")
+    nodes = clusters.shape[0]
+    every_node = torch.arange(nodes, dtype=clusters.dtype, device=clusters.device)
+    return build_pattern((every_node, clusters), (count, nodes), name)
 
 
 def _check_clusters(clusters: Any, name: str) -> None:

@@ -62,17 +62,20 @@ def test_no_buffer_grows_as_batch_times_edges(device):
     graph = Graph.from_scipy(scipy.sparse.csr_array(np.ones((nodes, nodes))))
     layer = LocallyConnected(channels, channels, graph).to(device)
     x = torch.randn(batch, nodes, channels, device=device, requires_grad=True)
-    sizes = []
+    sizes = {True: [], False: []}
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            sizes.extend(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))
+            for leaf in filter(torch.is_tensor, tree_leaves(result)):
+                sizes[leaf.is_floating_point()].append(leaf.numel())
             return result
 
     with Recorder():
         layer(x).sum().backward()
-    assert max(sizes) == layer.weight.numel() < batch * nodes**2
+    # Under a dispatch mode the call sorts its structure, which has two indices for each weight.
+    assert max(sizes[False]) == 2 * layer.weight.numel() < batch * nodes**2
+    assert max(sizes[True]) == layer.weight.numel()
 
 
 def test_initial_weights_scale_with_each_neighbourhood():

@@ -54,6 +54,58 @@ def test_a_damaged_structure_is_refused(key, index, message):
     torch.testing.assert_close(model.state_dict(), before)
 
 
+WRITES = {
+    "copy_": lambda layer, name, value: getattr(layer, name).copy_(value),
+    "data": lambda layer, name, value: getattr(layer, name).data.copy_(value),
+    "assignment": setattr,
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_call_follows_a_write_to_the_buffers(x, write, compiles):
+    model, other = network(1).to(x.device), network(2).to(x.device)
+    other[0].weight = model[0].weight
+    call = torch.compile(model, fullgraph=True, backend="eager") if compiles else model
+    assert not torch.equal(call(x), other(x))
+    for layer, source in zip(model, other, strict=True):
+        WRITES[write](layer, *next(source.named_buffers()))
+    torch.testing.assert_close(call(x), other(x))
+
+
+def test_functional_call_brings_its_structure(x):
+    model, other = network(1).to(x.device), network(2).to(x.device)
+    expected = model(x)
+    assert torch.equal(torch.func.functional_call(model, other.state_dict(), x), other(x))
+    assert torch.equal(model(x), expected)
+
+
+def test_an_ensemble_gives_each_member_its_structure():
+    members, x = [network(1), network(2)], torch.randn(12, 2)
+    call = torch.vmap(lambda *state: torch.func.functional_call(members[0], state, x))
+    expected = torch.stack([member(x) for member in members])
+    torch.testing.assert_close(call(*torch.func.stack_module_state(members)), expected)
+
+
+@pytest.mark.parametrize("clusters", [[0, 0, 0], [0, 1, 2]])
+def test_an_edit_may_change_the_number_of_clusters(clusters):
+    pool, clusters, x = GraphPool(torch.tensor([0, 1, 1])), torch.tensor(clusters), torch.eye(3)
+    expected = GraphPool(clusters)(x)
+    pool.clusters.copy_(clusters)
+    assert torch.equal(pool(x), expected)
+    with pytest.raises(IndexError, match="assign to this buffer"):
+        torch.vmap(pool)(x[None])
+    pool.clusters = clusters
+    assert torch.equal(torch.vmap(pool)(x[None])[0], expected)
+
+
+def test_neighbours_that_do_not_fit_the_weights_are_refused():
+    layer = network(1)[0]
+    layer.edge_index = layer.edge_index[:, 1:]
+    with pytest.raises(ValueError, match="edge_index has 23 neighbours but weight has 24"):
+        layer(torch.ones(12, 2))
+
+
 def test_a_structure_of_another_size_is_refused():
     with pytest.raises(RuntimeError, match="size mismatch for clusters"):
         GraphPool(torch.arange(3)).load_state_dict(GraphPool(torch.arange(4)).state_dict())
