@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._checks import check_device, check_integer
-from gcnkern.spectral import FourierBasis
+from gcnkern.spectral._filters import FourierBasis, without_autocast
 
 
 class SpectralConv(torch.nn.Module):
@@ -83,10 +83,10 @@ class SpectralConv(torch.nn.Module):
             )
         dtype = accumulation_dtype(x.dtype)
         multipliers = self.weight.to(dtype)
-        if self.spline is not None:
-            multipliers = torch.tensordot(self.spline.to(dtype), multipliers, 1)
-        spectrum = self.basis._analyse(x)
-        mixed = torch.einsum("f...i,fio->f...o", spectrum, multipliers)
+        with without_autocast(x):
+            if self.spline is not None:
+                multipliers = torch.tensordot(self.spline.to(dtype), multipliers, 1)
+            mixed = torch.einsum("f...i,fio->f...o", self.basis._analyse(x), multipliers)
         out = self.basis._synthesise(mixed).movedim(0, -2).contiguous()
         return (out if self.bias is None else out + self.bias).to(x.dtype)
 

@@ -1,5 +1,6 @@
 """The two ways to apply a frequency response."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -173,7 +174,13 @@ def _gains(response: Any, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
 def _product(matrix: Tensor, x: Tensor) -> Tensor:
     """Sums over the first axis of `x`. A spectrum grows as sqrt(nodes), so it avoids float16."""
     dtype = accumulation_dtype(x.dtype)
-    return (matrix.to(dtype) @ x.flatten(1).to(dtype)).unflatten(1, x.shape[1:])
+    with without_autocast(x):
+        return (matrix.to(dtype) @ x.flatten(1).to(dtype)).unflatten(1, x.shape[1:])
+
+
+def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A result in the dtype of `x` must have its range and precision."""
+    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def _like(x: Tensor, result: Tensor) -> Tensor:

@@ -45,6 +45,16 @@ def test_the_output_has_the_dtype_of_x(device, dtype):
     assert basis.to(dtype).eigenvectors.dtype is basis.eigenvalues.dtype is dtype
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_autocast_does_not_lower_a_float32_result(device, half):
+    x = torch.full((16, 1), 32771.0, device=device)
+    basis = FourierBasis(laplacian(path(16), None)).to(device)
+    for call in (basis.transform, basis.inverse, lambda x: basis.filter(x, torch.cos)):
+        with torch.autocast(device.type, half):
+            found = call(x)
+        assert torch.equal(found, call(x))
+
+
 @pytest.mark.parametrize("nodes", [0, 2])
 def test_no_edges(nodes):
     graph = gcnkern.Graph.from_edge_index(torch.empty(2, 0, dtype=torch.long), num_nodes=nodes)

@@ -65,11 +65,15 @@ def test_other_dtypes(device, dtype):
     assert_near(found.double(), expected, 4 * torch.finfo(dtype).eps * expected.abs().max().item())
 
 
-def test_autocast_trains(device):
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_autocast_changes_neither_result_nor_gradient(device, half):
     layer = make_layer(4).to(device, torch.float32)
-    with torch.autocast(device.type, torch.bfloat16):
-        layer(torch.randn(14, 2, device=device)).square().sum().backward()
-    assert layer.weight.grad.isfinite().all() and layer.weight.grad.any()
+    x = torch.full((14, 2), 3e4, device=device)  # whose spectrum is beyond float16's range
+    with torch.autocast(device.type, half):
+        found = layer(x)
+    outs = found, layer(x)
+    assert torch.equal(*outs)
+    assert torch.equal(*(torch.autograd.grad(out.sum(), layer.weight)[0] for out in outs))
 
 
 def test_compile_and_vmap():
