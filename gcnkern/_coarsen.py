@@ -62,9 +62,10 @@ def _next_level(graph: Graph, row_normalize: bool, seed: int) -> tuple[Graph, Te
     pairs = clusters.index_select(0, rows) * count + clusters.index_select(0, columns)
     pairs, merged_edge = pairs.unique(return_inverse=True)
     rows, columns = pairs // count, pairs % count
-    weight = weight.new_zeros(len(pairs)).index_add(0, merged_edge, weight)
+    # index_add would save the graph's weights for a backward that does not read them.
+    weight = weight.new_zeros(len(pairs)).scatter_add(0, merged_edge, weight)
     if row_normalize:
-        sums = weight.new_zeros(count).index_add(0, rows, weight)
+        sums = weight.new_zeros(count).scatter_add(0, rows, weight)
         weight = weight / sums.masked_fill(sums == 0, 1).index_select(0, rows)
     weight = weight.to(graph.dtype)
     if not weight.isfinite().all():

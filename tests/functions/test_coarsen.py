@@ -162,3 +162,11 @@ def test_a_missing_native_module_is_explained(monkeypatch):
     monkeypatch.setitem(sys.modules, "gcnkern._host", None)
     with pytest.raises(ImportError, match="Install pybind11"):
         coarsen(ring(3), 1)
+
+
+def test_weights_may_be_edited_before_backward():
+    weight = torch.ones(2, dtype=torch.float64, requires_grad=True)
+    [(coarse, _)] = coarsen(Graph.from_edge_index(torch.tensor([[0, 1], [1, 0]]), weight), 1)
+    weight.detach().clamp_(max=0.5)
+    coarse.edge_weight.sum().backward()
+    assert weight.grad.tolist() == [1, 1]
