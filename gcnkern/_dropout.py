@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend.torch_internals import coo_parts
+from gcnkern._graph import cache
 from gcnkern._ops import dropout as ops
 
 
@@ -18,7 +19,7 @@ def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = Fa
 
     Args:
         x: Floats of any shape. Of a sparse tensor the stored values are dropped, and the result
-            shares its indices.
+            shares its indices, unless repeated entries had to be added up first.
         p: The probability of a zero.
         training: If false, `x` itself is returned.
         inplace: Whether to overwrite and return `x`.
@@ -60,11 +61,22 @@ def _drop(x: Tensor, p: float, relu: bool, inplace: bool) -> Any:
     learns = x.requires_grad and torch.is_grad_enabled()
     if inplace and learns:
         raise ValueError("a sparse x that requires gradients cannot be dropped with inplace=True")
-    if x.layout is torch.sparse_coo and (relu or learns):
-        x = x.coalesce()  # a ReLU needs the sum of repeated entries, and autograd needs values()
+    if x.layout is torch.sparse_coo and (relu or learns or _repeats_entries(x)):
+        # Repeated entries are one element, and autograd needs values().
+        x = x.copy_(x.coalesce()) if inplace else x.coalesce()
     values = coo_parts(x)[1] if x.layout is torch.sparse_coo and not learns else x.values()
     values = ops.dropout(values, float(p), relu, inplace)
     return x if inplace else _with_values(x, values)
+
+
+def _repeats_entries(x: Tensor) -> bool:
+    if x.is_coalesced():
+        return False
+    indices, values = coo_parts(x)
+    owners = indices.untyped_storage(), _repeats_entries  # the layers keep a Graph for the first
+    return cache.recall(
+        owners, x.device, (indices,), lambda: len(coo_parts(x.coalesce())[1]) < len(values)
+    )
 
 
 def _with_values(x: Tensor, values: Tensor) -> Tensor:

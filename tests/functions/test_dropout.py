@@ -147,13 +147,23 @@ def test_a_sparse_x_in_place(layout):
     assert torch.equal(x.values(), expected.values())
 
 
-def test_repeated_entries_are_dropped_apart_but_summed_for_a_relu():
+def test_repeated_entries_are_one_element():
     indices = torch.arange(100).repeat(2)[None]
     x = torch.sparse_coo_tensor(indices, torch.tensor([3.0, -1.0]).repeat_interleave(100))
-    assert dropout(x)._indices().data_ptr() == indices.data_ptr()
-    assert dropout(x).to_dense().unique().tolist() == [-2, 0, 4, 6]
+    assert dropout(x).to_dense().unique().tolist() == [0, 4]
+    overwritten = x.clone()
+    assert dropout(overwritten, inplace=True) is overwritten
+    assert overwritten.to_dense().unique().tolist() == [0, 4]
     assert relu_dropout(x).to_dense().unique().tolist() == [0, 4]
     assert relu_dropout(x, training=False).to_dense().unique().tolist() == [2]
+
+
+def test_unsorted_indices_are_shared_until_one_repeats():
+    indices = torch.randperm(200).expand(2, -1).contiguous()
+    x = torch.sparse_coo_tensor(indices, torch.ones(200))
+    assert dropout(x)._indices().data_ptr() == indices.data_ptr()
+    indices.numpy()[:, 100:] = indices[:, :100]
+    assert dropout(x).to_dense().unique().tolist() == [0, 4]
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
@@ -218,3 +228,11 @@ def test_bad_arguments_are_named(function):
 def test_a_sparse_x_that_learns_is_not_overwritten():
     with pytest.raises(ValueError, match="sparse x that requires gradients"):
         dropout(sparse(torch.sparse_csr).requires_grad_(), inplace=True)
+
+
+@pytest.mark.parametrize("traced_in_training", [True, False])
+def test_an_fx_trace_of_the_module_follows_train_and_eval(traced_in_training):
+    model = torch.nn.Sequential(gcnkern.nn.Dropout(0.5)).train(traced_in_training)
+    traced, x = torch.fx.symbolic_trace(model), torch.ones(200)
+    assert torch.equal(traced.eval()(x), x)
+    assert traced.train()(x).unique().tolist() == [0, 2]
