@@ -12,12 +12,21 @@ SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED_TESTS := tests/ops/test_kernels.py tests/ops/test_dense_product.py \
 	tests/ops/test_preparation.py tests/ops/test_convolution.py \
 	tests/functions/test_validation.py tests/saved/test_serialization.py
+# Python itself is not instrumented, so ASan is preloaded, with libstdc++ for it to find the
+# exception machinery. Python and torch leave memory allocated at exit, and the emulator's threads
+# switch stacks. An abort has pytest print the test's traceback.
+SANITIZED_PYTEST = UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
+	ASAN_OPTIONS="detect_leaks=0 detect_stack_use_after_return=0 quarantine_size_mb=32 \
+	allocator_may_return_null=1 abort_on_error=1" \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	"$(BIN)/python" -m pytest --capture=sys
 
 ifdef ARCH
 export TORCH_CUDA_ARCH_LIST := $(ARCH)
 endif
 
-.PHONY: demo test build venv lint bench gpu-check gpu-sweep test-sanitizers test-arm clean
+.PHONY: demo test build venv lint bench gpu-check gpu-sweep test-sanitizers test-emulator \
+	test-arm clean
 .NOTPARALLEL:
 
 demo: build
@@ -49,9 +58,7 @@ gpu-check:
 gpu-sweep:
 	$(PYTHON) -m bench.gpu --out "$(OUT)" --sweep $(ARGS)
 
-# Works on a copy of the package, so the checkout keeps its fast library. Python itself is not
-# instrumented, so ASan is preloaded, with libstdc++ for it to find the exception machinery. The
-# leak check is off because Python and torch leave memory allocated at exit. Optimising the
+# Works on a copy of the package, so the checkout keeps its fast library. Optimising the
 # instrumented kernels would take longer than it saves.
 test-sanitizers: $(VENV)/.extra-test
 	rm -rf $(SANITIZED)
@@ -59,10 +66,11 @@ test-sanitizers: $(VENV)/.extra-test
 	cp -R tests bench pyproject.toml $(SANITIZED)
 	GCNKERN_CUDA=0 CXXFLAGS="$(SANITIZE) -O0 -g1" LDFLAGS="$(SANITIZE)" \
 		"$(BIN)/python" setup.py --quiet build --build-lib $(SANITIZED)
-	cd $(SANITIZED) && UBSAN_OPTIONS=print_stacktrace=1 \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		"$(BIN)/python" -m pytest --capture=sys $(or $(ARGS),$(SANITIZED_TESTS))
+	cd $(SANITIZED) && $(SANITIZED_PYTEST) -k "not emulated" $(or $(ARGS),$(SANITIZED_TESTS))
+
+# The emulator notices the sanitizers, and compiles the CUDA kernels with them.
+test-emulator: build $(VENV)/.extra-test
+	$(SANITIZED_PYTEST) -m sanitized tests/cuda $(ARGS)
 
 test-arm: build/arm/kernel_tests
 	qemu-aarch64 $<

@@ -1,32 +1,18 @@
 import pytest
 import torch
-from cuda_cases import DeviceKernels
-from emulator import build
-from emulator.client import Emulator
-from emulator.process import Process
-
-# The CPU's turn rehearses the code that runs these tests on a GPU.
-TARGETS = ["emulator", "cpu", *["cuda"] * torch.cuda.is_available()]
+from emulator.library import load_library
+from op_runners import EMULATOR, TARGETS, DeviceKernels, EmulatedKernels
 
 
-@pytest.fixture(scope="session")
-def emulator_process(tmp_path_factory):
-    if reason := build.obstacle():
-        pytest.skip(reason)
-    process = Process(build.build_program(tmp_path_factory.mktemp("emulator") / "kernels"))
-    yield process
-    process.close()
-
-
-@pytest.fixture
-def emulator(emulator_process):
-    return Emulator(emulator_process)
+@pytest.fixture(params=[EMULATOR])
+def emulator():
+    return EmulatedKernels(load_library())
 
 
 @pytest.fixture(params=TARGETS)
 def kernels(request):
     if request.param == "emulator":
-        return request.getfixturevalue("emulator")
+        return EmulatedKernels(load_library())
     return DeviceKernels(request.param)
 
 

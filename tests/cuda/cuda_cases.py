@@ -8,8 +8,6 @@ import scipy.sparse
 import torch
 from plan_model import plan_for
 
-import gcnkern  # noqa: F401  (registers the ops)
-
 TYPE_NAMES = {
     torch.float32: "float",
     torch.float64: "double",
@@ -51,34 +49,6 @@ def padded_names(dtype):
 
 def _accumulation_dtype(dtype):
     return torch.promote_types(dtype, torch.float32)
-
-
-def _each_tensor(function, value):
-    if isinstance(value, list | tuple):
-        return [_each_tensor(function, part) for part in value]
-    return function(value) if torch.is_tensor(value) else value
-
-
-class DeviceKernels:
-    """The real ops, called as the emulator's are. Views keep their strides and alignment."""
-
-    launches = None
-
-    def __init__(self, device):
-        self.device = device
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            moved = _each_tensor(self._moved, arguments)
-            # Poisons the memory that torch's allocator is about to hand out for the result.
-            torch.full((2**18,), -1, dtype=torch.int32, device=self.device)
-            return _each_tensor(torch.Tensor.cpu, getattr(torch.ops.gcnkern, f"csr_{name}")(*moved))
-
-        return call
-
-    def _moved(self, view):
-        memory = view.new_empty(0).set_(view.untyped_storage()).to(self.device)
-        return memory.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def assert_launched(kernels, *names):

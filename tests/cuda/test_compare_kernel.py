@@ -4,6 +4,7 @@ import pytest
 import torch
 from cuda_cases import variant_id
 from emulator.library import emulated_kernels
+from op_runners import TARGETS
 
 from gcnkern._backend.kernels import same
 
@@ -22,7 +23,7 @@ LAYOUTS = {
 }
 
 
-@pytest.fixture(params=["emulator", "cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture(params=TARGETS)
 def where(request):
     if request.param == "emulator":
         with emulated_kernels():

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from emulator.library import build, emulated_kernels, is_emulated
+from emulator import build
+from emulator.library import emulated_kernels, is_emulated
 
 import gcnkern
 
@@ -76,7 +77,7 @@ def test_threads_take_turns():
 def test_parallel_builds_make_each_file_once(tmp_path, monkeypatch):
     made = []
 
-    def compiler(command, check):
+    def compiler(command, **options):
         made.append(command[-1].name)
         command[-1].touch()
 

@@ -10,7 +10,7 @@ import pytest
 import scipy.sparse
 import torch
 from emulator.library import emulated_kernels, is_emulated
-from emulator.library.torch_costs import torch_costs
+from emulator.torch_costs import torch_costs
 from gpu_answers import gpu_answers
 from torch.nn import functional
 

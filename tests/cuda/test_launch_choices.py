@@ -26,7 +26,7 @@ from cuda_cases import (
     random_matrix,
     variant_name,
 )
-from emulator.client import SHUFFLED
+from emulator.library import SHUFFLED
 
 
 def test_the_tested_variants_are_all_that_exist(emulator):
@@ -38,7 +38,7 @@ def test_the_tested_variants_are_all_that_exist(emulator):
     unpacked = "degrees", "largest", "weights", "dots"
     tested |= {f"{name}_kernel<{t}>" for name in unpacked for t in ("float", "double")}
     tested |= {f"compare_kernel<unsigned {t}>" for t in ("char", "short", "int", "long")}
-    assert set(emulator.process.kernels.values()) == tested | {"prepare_kernel"}
+    assert set(emulator.library.kernels.values()) == tested | {"prepare_kernel"}
 
 
 def test_work_beyond_the_grids_limits_takes_more_launches(emulator):
@@ -184,7 +184,7 @@ def test_offsets_beyond_32_bits(emulator, tune, tmp_path, far):
 )
 def test_bad_tuning_is_refused(emulator, monkeypatch, text, complaint):
     monkeypatch.setenv("GCNKERN_CUDA_TUNING", text)
-    with pytest.raises(RuntimeError, match=complaint):
+    with pytest.raises(ValueError, match=complaint):
         check_fused_spmm(emulator, random_matrix(MIXED_ROWS), 1, 4)
 
 

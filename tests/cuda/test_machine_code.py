@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from cuda_cases import PANEL_VARIANTS, TYPE_NAMES, VARIANTS, padded_names, variant_id, variant_name
-from emulator.process import short_name
+from emulator.library import short_name
 
 import gcnkern
 from gcnkern._backend import selection
@@ -38,10 +38,8 @@ def by_kernel(listing):
     """Splits a listing into each kernel's part."""
     parts = re.split(r"Function ?:? (\w+)", listing)[1:]
     names = subprocess.check_output(["c++filt", *parts[::2]], text=True).splitlines()
-    own = (re.search(r"gcnkern::cuda::.*?::(\w+_kernel[^(]*)\(", name) for name in names)
-    kernels = {
-        short_name(match[1]): text for match, text in zip(own, parts[1::2], strict=True) if match
-    }
+    own = (short_name(name) for name in names)
+    kernels = {name: text for name, text in zip(own, parts[1::2], strict=True) if name}
     assert len(kernels) > 3 * len(VARIANTS) + len(PANEL_VARIANTS)
     return kernels
 

@@ -4,7 +4,8 @@ from functools import partial
 
 import pytest
 import torch
-from cuda_cases import DeviceKernels, assert_launched, edges_with_lengths
+from cuda_cases import assert_launched, edges_with_lengths
+from op_runners import DeviceKernels
 
 CPU = DeviceKernels("cpu")
 # For a thread, a warp and a block each, when a row's team is one thread.
@@ -122,5 +123,5 @@ def test_a_negative_degree_gives_nan(emulator):
 
 def test_degrees_by_column_need_the_transpose(emulator):
     pattern, *_ = CPU.prepare(*graph_with([1, 1]), False, True, True)
-    with pytest.raises(RuntimeError, match="need the transposed pattern"):
+    with pytest.raises(ValueError, match="need the transposed pattern"):
         emulator.normalize(pattern, None, True, False, "sym", "replace", 0.0, True, "none", 0.0)

@@ -1,6 +1,7 @@
 """Shows that the emulator can fail: each test breaks one line of a copy of a kernel."""
 
-from concurrent.futures import ThreadPoolExecutor
+import faulthandler
+import multiprocessing
 
 import pytest
 import torch
@@ -13,8 +14,8 @@ from cuda_cases import (
     random_matrix,
 )
 from emulator import build
-from emulator.client import Emulator
-from emulator.process import Fault, Process
+from emulator.library import load_library
+from op_runners import EmulatedKernels
 
 
 def run_panels(kernels):
@@ -29,49 +30,45 @@ def run_prepare(kernels):
     check_prepare(kernels, torch.arange(5), torch.arange(5), 5, 5)
 
 
-# The file, the text to replace, its replacement, what to run, and how the fault must be reported.
-FAULTS = {
-    "missing barrier": ("panel.cu", "__syncthreads();", "", run_panels, "order in which|are wrong"),
-    "wrong shuffle mask": (
-        "sddmm.cu",
-        "__shfl_xor_sync(kWholeWarp,",
-        "__shfl_xor_sync(0x0000ffffu,",
-        run_sddmm,
-        "mask 0000ffff leaves out lane 16",
-    ),
-    "off by one": (
-        "prepare.cu",
-        "row <= side.rows",
-        "row <= side.rows + 1",
-        run_prepare,
-        "buffer-overflow",
-    ),
-}
-
-
-@pytest.fixture(scope="module")
-def faulty_programs(emulator_process, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("faults")
-
-    def plant(fault):
-        name, right, wrong = fault[:3]
+@pytest.fixture
+def plant(tmp_path):
+    def kernels_with(name, right, wrong):
         text = (build.KERNELS / name).read_text()
         assert text.count(right) == 1
-        (folder / name).write_text(text.replace(right, wrong))
-        return build.build_program((folder / name).with_suffix(""), replacement=folder / name)
+        (tmp_path / "cuda").mkdir()
+        (tmp_path / "cuda" / name).write_text(text.replace(right, wrong))
+        return EmulatedKernels(load_library(overlay=tmp_path))
 
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(FAULTS, pool.map(plant, FAULTS.values()), strict=True))
+    return kernels_with
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(emulator, faulty_programs, tune, name):
-    *_, run, report = FAULTS[name]
+def test_a_missing_barrier_is_caught(emulator, plant, tune):
     tune(**AS_WIDE_PANELS)
-    run(emulator)
-    process = Process(faulty_programs[name])
-    try:
-        with pytest.raises((Fault, AssertionError), match=report):
-            run(Emulator(process))
-    finally:
-        process.close()
+    faulty = plant("panel.cu", "__syncthreads();", "")
+    run_panels(emulator)
+    with pytest.raises(AssertionError, match="order in which|are wrong"):
+        run_panels(faulty)
+
+
+def test_a_wrong_shuffle_mask_is_caught_and_leaves_the_device_usable(emulator, plant):
+    faulty = plant("sddmm.cu", "__shfl_xor_sync(kWholeWarp,", "__shfl_xor_sync(0x0000ffffu,")
+    run_sddmm(emulator)
+    with pytest.raises(RuntimeError, match="mask 0000ffff leaves out lane 16"):
+        run_sddmm(faulty)
+    run_prepare(faulty)
+
+
+@pytest.mark.skipif(not build.SANITIZED, reason="`make test-emulator` has the sanitizers")
+def test_an_overrun_by_one_is_caught(emulator, plant, capfd):
+    faulty = plant("prepare.cu", "row <= side.rows", "row <= side.rows + 1")
+    run_prepare(emulator)
+
+    def be_stopped():
+        faulthandler.disable()
+        run_prepare(faulty)
+
+    child = multiprocessing.get_context("fork").Process(target=be_stopped)
+    child.start()
+    child.join()
+    assert child.exitcode != 0
+    assert "buffer-overflow" in capfd.readouterr().err

@@ -10,7 +10,7 @@ from cuda_cases import (
     edges_with_lengths,
     features,
 )
-from emulator.client import SHUFFLED
+from emulator.library import SHUFFLED
 
 both_ways = pytest.mark.parametrize("way", [{}, IN_MANY_BLOCKS], ids=["one block", "many blocks"])
 PLANS = {

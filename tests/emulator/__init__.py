@@ -1,1 +1,1 @@
-"""Runs the sources in csrc/cuda on the CPU, under sanitizers. docs/cuda.md says what it checks."""
+"""Runs the sources in csrc/cuda on the CPU. docs/cuda.md says what it checks."""

@@ -1,80 +1,84 @@
-"""Compiles the real CUDA sources against the emulator's headers, with the host's C++ compiler."""
+"""Compiles the CUDA sources and the op bodies into a library, with the host's C++ compiler.
 
+Each file in the cache is named after its flags and its sources' text, so it serves any checkout.
+"""
+
+import ctypes
+import fcntl
 import hashlib
 import os
+import re
 import shlex
 import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-CSRC = HERE.parents[1] / "csrc"
-KERNELS = CSRC / "cuda"
-OBJECTS = HERE.parents[1] / "build" / "emulator"
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+KERNELS, EMULATOR = ROOT / "csrc" / "cuda", ROOT / "tests" / "emulator"
+CACHE = ROOT / "build" / "emulator"
+TORCH = Path(torch.__file__).parent
+# Instrumented code loads only where ASan was preloaded, as `make test-emulator` does.
+SANITIZED = hasattr(ctypes.CDLL(None), "__asan_init")
 
 CXX = shlex.split(os.environ.get("CXX") or "c++")
-SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# Older sanitizers crash at random in a position-independent program under wide ASLR.
-LINK = [*CXX, *SANITIZE, "-no-pie"]
+INCLUDES = [ROOT / "csrc", EMULATOR, EMULATOR / "include"]
+# Hidden, so that the stand-ins for CUDA's runtime and the real one never answer each other's calls.
+COMPILE = [*CXX, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-Wno-unknown-pragmas"]
 # Packs are moved through built-in vector types, as is usual in CUDA.
-COMPILE = [*CXX, "-std=c++17", "-fno-pie", "-fno-strict-aliasing", "-Wno-unknown-pragmas"]
-COMPILE += [f"-I{folder}" for folder in (CSRC, HERE, HERE / "include")]
+COMPILE += ["-fno-strict-aliasing", "-x", "c++", "-c"]
+SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZED else []
 # With sanitizers, -O1 takes more than twice as long as -Og to compile.
-FLAGS = {".cu": [*SANITIZE, "-Og", "-g1"], ".cpp": ["-O1"]}
-
-_PROBE = """
-#include <sanitizer/asan_interface.h>
-#include <ucontext.h>
-int main() {
-  void* saved[5];
-  ucontext_t context;
-  return __builtin_setjmp(saved) + getcontext(&context);
-}
-"""
+FLAGS = {".cu": [*SANITIZE, "-Og", "-g1"] if SANITIZED else ["-O1"], ".cpp": ["-O2"]}
+WITH_TORCH = ["-O0", "-isystem", TORCH / "include", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
+LINK = [*SANITIZE, f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-Wl,--no-undefined"]
 
 
-def obstacle():
-    """Why this machine cannot run the emulator, or None if it can."""
-    with tempfile.TemporaryDirectory() as folder:
-        probe = f"{folder}/probe"
-        for command in ([*LINK, "-x", "c++", "-", "-o", probe], [probe]):
-            result = subprocess.run(
-                command, input=_PROBE, env=environment(), capture_output=True, text=True
-            )
-            if result.returncode != 0:
-                return f"{CXX[0]} has no working sanitizers or fibers: {result.stderr[:200]}"
-    return None
+def build_library(overlay=None):
+    """Files in the folder `overlay` take the place of those with the same path in csrc."""
+    folders = [overlay, *INCLUDES] if overlay else INCLUDES
+    sources = [_find(f"cuda/{path.name}", folders) for path in KERNELS.glob("*.cu")]
+    sources += EMULATOR.glob("*.cpp")
+    sources.sort(key=lambda path: (-path.stat().st_size, path.name))  # the slowest first
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / "lock").open("w") as lock, ThreadPoolExecutor(os.cpu_count()) as pool:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # another test run waits, and then finds it all made
+        objects = list(pool.map(lambda source: _compile(source, folders), sources))
+        names = [path.name for path in objects]
+        return _make("library", ".so", [*CXX, "-shared", *objects, *LINK], [*names, *SANITIZE])
 
 
-def environment():
-    # Fibers keep their frames between launches, which would look like leaks.
-    options = "detect_leaks=0:detect_stack_use_after_return=0:quarantine_size_mb=8"
-    return {**os.environ, "ASAN_OPTIONS": options, "LD_PRELOAD": ""}
+def _find(name, folders):
+    return next((folder / name for folder in folders if (folder / name).is_file()), None)
 
 
-def build_program(program, replacement=None):
-    """Links `program`. A `replacement` is compiled in place of the kernel source of its name."""
-    sources = {path.name: path for path in (*KERNELS.glob("*.cu"), *HERE.glob("*.cpp"))}
-    if replacement:
-        sources[replacement.name] = replacement
-    headers = [*CSRC.glob("common/*.h"), *KERNELS.glob("*.*h"), *HERE.rglob("*.*h")]
-    shared_text = b"".join(path.read_bytes() for path in sorted(headers))
-    slowest_first = sorted(sources.values(), key=lambda path: -path.stat().st_size)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(lambda path: _compile(path, shared_text), slowest_first))
-    subprocess.run([*LINK, *objects, "-o", program], check=True)
-    return program
+def _texts(source, folders):
+    """Of `source` and of all our headers that it includes."""
+    paths, texts = [source], []
+    for path in paths:
+        texts.append(path.read_text())
+        for name in re.findall(r'#include ["<](.+?)[">]', texts[-1]):
+            if (header := _find(name, folders)) and header not in paths:
+                paths.append(header)
+    return texts
 
 
-def _compile(source, shared_text):
-    command = [*COMPILE, *FLAGS[source.suffix], "-x", "c++", "-c"]
-    digest = hashlib.sha256(shlex.join(command).encode() + shared_text + source.read_bytes())
-    output = OBJECTS / f"{source.stem}-{digest.hexdigest()[:16]}.o"
+def _compile(source, folders):
+    command, inputs = [*COMPILE, *FLAGS[source.suffix]], _texts(source, folders)
+    inputs += command
+    if source.name == "binding.cpp":
+        command, inputs = command + WITH_TORCH, [*inputs, torch.__version__]
+    command += [part for folder in folders for part in ("-I", folder)]
+    return _make(source.stem, ".o", [*command, source], inputs)
+
+
+def _make(stem, suffix, command, inputs):
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    output = CACHE / f"{stem}-{digest[:16]}{suffix}"
     if not output.exists():
-        OBJECTS.mkdir(parents=True, exist_ok=True)
-        # Renamed into place, since another test run may want the same object.
-        with tempfile.TemporaryDirectory(dir=OBJECTS) as folder:
-            subprocess.run([*command, source, "-o", f"{folder}/object"], check=True)
-            os.replace(f"{folder}/object", output)
+        unfinished = output.with_suffix(".unfinished")
+        environment = {**os.environ, "LD_PRELOAD": ""}
+        subprocess.run([*command, "-o", unfinished], env=environment, check=True)
+        unfinished.replace(output)
     return output

@@ -7,6 +7,10 @@
 
 #include <cstdlib>
 
+// Null unless the process has AddressSanitizer.
+#pragma weak __sanitizer_start_switch_fiber
+#pragma weak __sanitizer_finish_switch_fiber
+
 namespace emulator {
 namespace {
 
@@ -20,9 +24,15 @@ void (*starting_main)();
 // The built-in longjmp may not share a function with its setjmp.
 [[noreturn]] __attribute__((noinline)) void jump(void** saved) { __builtin_longjmp(saved, 1); }
 
-void arrive_on_fiber() {
-  __sanitizer_finish_switch_fiber(nullptr, &scheduler_stack, &scheduler_stack_bytes);
+void leave_for(const void* stack, size_t bytes) {
+  if (__sanitizer_start_switch_fiber) __sanitizer_start_switch_fiber(nullptr, stack, bytes);
 }
+
+void arrive(const void** stack_left, size_t* bytes) {
+  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(nullptr, stack_left, bytes);
+}
+
+void arrive_on_fiber() { arrive(&scheduler_stack, &scheduler_stack_bytes); }
 
 void enter() {
   arrive_on_fiber();
@@ -40,7 +50,7 @@ __attribute__((noinline)) void Fiber::start(void (*main)()) {
   context.uc_stack.ss_size = kStackBytes;
   makecontext(&context, enter, 0);
   starting_main = main;
-  __sanitizer_start_switch_fiber(nullptr, stack_, kStackBytes);
+  leave_for(stack_, kStackBytes);
   setcontext(&context);
   abort();
 }
@@ -48,15 +58,20 @@ __attribute__((noinline)) void Fiber::start(void (*main)()) {
 void Fiber::resume(void (*main)()) {
   if (__builtin_setjmp(scheduler_saved) == 0) {
     if (!stack_) start(main);
-    __sanitizer_start_switch_fiber(nullptr, stack_, kStackBytes);
+    leave_for(stack_, kStackBytes);
     jump(saved_);
   }
-  __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
+  arrive(nullptr, nullptr);
+}
+
+void Fiber::abandon() {
+  free(stack_);
+  stack_ = nullptr;
 }
 
 void Fiber::suspend() {
   if (__builtin_setjmp(saved_) == 0) {
-    __sanitizer_start_switch_fiber(nullptr, scheduler_stack, scheduler_stack_bytes);
+    leave_for(scheduler_stack, scheduler_stack_bytes);
     jump(scheduler_saved);
   }
   arrive_on_fiber();

@@ -11,6 +11,8 @@ class Fiber {
   void resume(void (*main)());
   // Called on the fiber; goes back to whoever resumed it.
   void suspend();
+  // The next resume starts afresh.
+  void abandon();
 
  private:
   [[noreturn]] void start(void (*main)());

@@ -5,6 +5,10 @@
 
 #include <map>
 
+// Null unless the process has AddressSanitizer.
+#pragma weak __asan_poison_memory_region
+#pragma weak __asan_unpoison_memory_region
+
 namespace gcnkern::cuda {
 
 // What the kernels declare `extern __shared__`. All but a launch's own share is poisoned.
@@ -46,9 +50,7 @@ int install_device(const Limits& new_limits) {
 
 const std::vector<Launch>& launches() { return record; }
 
-int waits() { return waited; }
-
-int streaming_loads() { return streamed; }
+Counts counts() { return {static_cast<int>(record.size()), waited, streamed}; }
 
 void count_streaming_load() { ++streamed; }
 
@@ -80,10 +82,12 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, Body bo
   if (shared_bytes > opted_in.emplace(kernel, kSharedBytesWithoutOptIn).first->second) {
     return cudaErrorInvalidValue;
   }
-  record.push_back({kernel, config});
+  record.push_back({kernel, grid, block.x, shared_bytes});
 
-  __asan_poison_memory_region(shared_memory, sizeof(shared_memory));
-  __asan_unpoison_memory_region(shared_memory, shared_bytes);
+  if (__asan_poison_memory_region) {
+    __asan_poison_memory_region(shared_memory, sizeof(shared_memory));
+    __asan_unpoison_memory_region(shared_memory, shared_bytes);
+  }
   std::vector<unsigned> blocks(grid.x * grid.y * grid.z);
   arrange(blocks.data(), blocks.size());
   blockDim = block;
@@ -119,7 +123,7 @@ cudaError_t cudaSetDevice(int index) {
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
   emulator::check_stream(stream);
-  emulator::record.push_back({nullptr, {}});
+  emulator::record.push_back({});
   const char* const first = static_cast<const char*>(from);
   emulator::copies_under_way.push_back({to, {first, first + bytes}});
   return cudaSuccess;

@@ -12,19 +12,25 @@ struct Limits {
   int multiprocessors, l2_bytes, shared_bytes, grid_y, grid_z;
 };
 
+// library.py reads these two.
 struct Launch {
   const void* kernel;  // null for a copy
-  cudaLaunchConfig_t config;
+  dim3 grid;
+  unsigned threads;
+  size_t shared_bytes;
+};
+
+struct Counts {
+  int launches;
+  int waits;            // of the host, for the stream
+  int streaming_loads;  // which asked to be evicted first
 };
 
 // Forgets the record and all opt-ins, and returns the index of a device that is not yet
 // current.
 int install_device(const Limits&);
 const std::vector<Launch>& launches();
-// How often the host has waited for the stream.
-int waits();
-// The loads that asked to be evicted first.
-int streaming_loads();
+Counts counts();
 void count_streaming_load();
 
 // Not the default stream, so that a launch which forgets to name it is caught.

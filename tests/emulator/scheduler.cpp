@@ -2,7 +2,7 @@
 
 #include <cstdarg>
 #include <cstdio>
-#include <cstdlib>
+#include <stdexcept>
 #include <utility>
 
 #include "fiber.h"
@@ -21,7 +21,7 @@ struct Thread {
   State state;
   int line;
   Exchange kind;
-  unsigned mask, source;
+  unsigned mask, source, width;
   uint64_t offered, received;
 };
 
@@ -42,6 +42,16 @@ void thread_main() {
   for (;;) {
     block_body.run(block_body.closure);
     wait_in(State::kExited, 0);
+  }
+}
+
+void check_exchange(const Thread& thread, unsigned lane) {
+  const unsigned width = thread.width, mask = thread.mask;
+  if (width > kLanes || width == 0 || (width & (width - 1)))
+    fault("line %d: width %d", thread.line, width);
+  for (unsigned used : {lane, thread.source}) {
+    if (!(mask >> used & 1))
+      fault("line %d: mask %08x leaves out lane %u", thread.line, mask, used);
   }
 }
 
@@ -75,7 +85,9 @@ void run_warp(unsigned index) {
   for (bool moved = true; moved;) {
     for (unsigned lane : lanes) {
       threadIdx = {index * kLanes + lane, 0, 0};
-      if (warp[lane].state == State::kReady) warp[lane].fiber.resume(thread_main);
+      if (warp[lane].state != State::kReady) continue;
+      warp[lane].fiber.resume(thread_main);
+      if (warp[lane].state == State::kExchanging) check_exchange(warp[lane], lane);
     }
     moved = false;
     for (unsigned lane : lanes) moved |= complete_exchange(warp, warp[lane]);
@@ -129,19 +141,16 @@ void run_block(Body body) {
 void barrier(int line) { wait_in(State::kAtBarrier, line); }
 
 uint64_t exchange(Exchange kind, int line, unsigned mask, uint64_t value, int operand, int width) {
-  if (width < 1 || width > 32 || (width & (width - 1))) fault("line %d: width %d", line, width);
   const unsigned lane = threadIdx.x % kLanes, group = lane & ~(width - 1);
   unsigned source = lane;
   if (kind == Exchange::kIndexed) source = group | (operand & (width - 1));
   // A butterfly reaches earlier groups, but gets its own value back from later ones.
   if (kind == Exchange::kButterfly && (lane ^ operand) < group + width) source = lane ^ operand;
-  for (unsigned used : {lane, source}) {
-    if (!(mask >> used & 1)) fault("line %d: mask %08x leaves out lane %u", line, mask, used);
-  }
   Thread& thread = threads[threadIdx.x];
   thread.kind = kind;
   thread.mask = mask;
   thread.source = source;
+  thread.width = width;
   thread.offered = value;
   return wait_in(State::kExchanging, line).received;
 }
@@ -149,10 +158,13 @@ uint64_t exchange(Exchange kind, int line, unsigned mask, uint64_t value, int op
 void fault(const char* format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  fprintf(stderr, "emulator: in block (%u, %u, %u): ", blockIdx.x, blockIdx.y, blockIdx.z);
-  vfprintf(stderr, format, arguments);
+  char text[256];
+  const int start =
+      sprintf(text, "emulator: in block (%u, %u, %u): ", blockIdx.x, blockIdx.y, blockIdx.z);
+  vsnprintf(text + start, sizeof(text) - start, format, arguments);
   va_end(arguments);
-  _Exit(1);
+  for (Thread& thread : threads) thread.fiber.abandon();
+  throw std::runtime_error(text);
 }
 
 }  // namespace emulator

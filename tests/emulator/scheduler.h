@@ -1,4 +1,4 @@
-// Runs the threads of one block, and stops the program when they break CUDA's rules.
+// Runs the threads of one block, and throws when they break CUDA's rules.
 #pragma once
 
 #include "cuda_runtime_api.h"
@@ -28,6 +28,7 @@ void barrier(int line);
 uint64_t exchange(Exchange kind, int line, unsigned mask, uint64_t value, int operand = 0,
                   int width = 32);
 
+// For the host and the scheduler, since an exception cannot leave a fiber.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
 
 }  // namespace emulator

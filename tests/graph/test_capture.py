@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 from emulator.library import emulated_kernels
-from emulator.library.torch_costs import torch_costs
+from emulator.torch_costs import torch_costs
 from gpu_answers import gpu_answers
 from layer_cases import assert_close, dense_gcn, loopless_edges, weights_for
 

@@ -50,14 +50,14 @@ EXPORTED void emulated_end() {
   registration.reset();
 }
 
-EXPORTED int emulated_launches() {
+EXPORTED void emulated_counts(emulator::Counts* counts) {
   const std::lock_guard lock(turn);
-  return emulator::launches().size();
+  *counts = emulator::counts();
 }
 
-EXPORTED int emulated_waits() {
+EXPORTED void emulated_launch(int index, emulator::Launch* launch) {
   const std::lock_guard lock(turn);
-  return emulator::waits();
+  *launch = emulator::launches()[index];
 }
 
 }  // namespace gcnkern
