@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._checks import check_device, check_integer
-from gcnkern.spectral._filters import FourierBasis, without_autocast
+from gcnkern.spectral._filters import FourierBasis, project
 
 
 class SpectralConv(torch.nn.Module):
@@ -81,13 +81,11 @@ class SpectralConv(torch.nn.Module):
                 f"x has {x.shape[-1]} features (shape {list(x.shape)}) but in_channels is"
                 f" {self.in_channels}"
             )
-        dtype = accumulation_dtype(x.dtype)
-        multipliers = self.weight.to(dtype)
-        with without_autocast(x):
-            if self.spline is not None:
-                multipliers = torch.tensordot(self.spline.to(dtype), multipliers, 1)
-            mixed = torch.einsum("f...i,fio->f...o", self.basis._analyse(x), multipliers)
-        out = self.basis._synthesise(mixed).movedim(0, -2).contiguous()
+        vectors, multipliers = self.basis.eigenvectors, self.weight.to(accumulation_dtype(x.dtype))
+        if self.spline is not None:
+            multipliers = project(self.spline, multipliers, "fq,qio->fio")
+        mixed = project(multipliers, project(vectors.T, x), "fio,...fi->...fo")
+        out = project(vectors, mixed).contiguous()
         return (out if self.bias is None else out + self.bias).to(x.dtype)
 
     def extra_repr(self) -> str:

@@ -50,12 +50,12 @@ class FourierBasis(torch.nn.Module):
     def transform(self, x: Tensor) -> Tensor:
         """U^T x, from [..., nodes, features] to [..., frequencies, features]."""
         self._check_applies_to(x, 0)
-        return _like(x, self._analyse(x))
+        return project(self.eigenvectors.T, x).to(x.dtype).contiguous()
 
     def inverse(self, x: Tensor) -> Tensor:
         """U x, from [..., frequencies, features] to [..., nodes, features]."""
         self._check_applies_to(x, 1)
-        return _like(x, self._synthesise(x.movedim(-2, 0)))
+        return project(self.eigenvectors, x).to(x.dtype).contiguous()
 
     def filter(
         self, x: Tensor, response: Callable[[Tensor], Any] | Tensor | Sequence[float]
@@ -66,18 +66,11 @@ class FourierBasis(torch.nn.Module):
         """
         self._check_applies_to(x, 0)
         gains = _gains(response, self.eigenvalues, accumulation_dtype(x.dtype))
-        spectrum = self._analyse(x) * gains.reshape(gains.shape + (1,) * (x.dim() - 1))
-        return _like(x, self._synthesise(spectrum))
+        spectrum = project(self.eigenvectors.T, x) * gains.unsqueeze(1)
+        return project(self.eigenvectors, spectrum).to(x.dtype).contiguous()
 
     def extra_repr(self) -> str:
         return "nodes={}, frequencies={}".format(*self.eigenvectors.shape)
-
-    # These two put the nodes or frequencies first, so that a whole batch is one dense product.
-    def _analyse(self, x: Tensor) -> Tensor:
-        return _product(self.eigenvectors.T, x.movedim(-2, 0))
-
-    def _synthesise(self, spectrum: Tensor) -> Tensor:
-        return _product(self.eigenvectors, spectrum)
 
     def _check_applies_to(self, x: Tensor, axis: int) -> None:
         _checks.check_features(x)
@@ -171,17 +164,8 @@ def _gains(response: Any, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
     return gains
 
 
-def _product(matrix: Tensor, x: Tensor) -> Tensor:
-    """Sums over the first axis of `x`. A spectrum grows as sqrt(nodes), so it avoids float16."""
+def project(matrix: Tensor, x: Tensor, equation: str = "ij,...jk->...ik") -> Tensor:
+    """One dense product for a whole batch, in float32 at least: a spectrum grows as sqrt(nodes)."""
     dtype = accumulation_dtype(x.dtype)
-    with without_autocast(x):
-        return (matrix.to(dtype) @ x.flatten(1).to(dtype)).unflatten(1, x.shape[1:])
-
-
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A result in the dtype of `x` must have its range and precision."""
-    return contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
-
-
-def _like(x: Tensor, result: Tensor) -> Tensor:
-    return result.movedim(0, -2).to(x.dtype).contiguous()
+    with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
+        return torch.einsum(equation, matrix.to(dtype), x.to(dtype))
