@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend import libraries
-from gcnkern._graph.graph import Graph, check_graph, own_operator
+from gcnkern._graph.graph import Graph, matrix_of
 
 
 def coarsen(
@@ -37,10 +37,10 @@ def coarsen(
     Raises:
         TypeError, ValueError: An argument is not such.
     """
-    check_graph(graph, "graph")
-    graph._check_square("coarsen")
-    if graph._kind is not None:
-        raise ValueError(f"coarsen needs an adjacency, but graph is a result of {graph._kind}")
+    matrix = matrix_of(graph)
+    matrix.check_square("coarsen")
+    if matrix.kind is not None:
+        raise ValueError(f"coarsen needs an adjacency, but graph is a result of {matrix.kind}")
     levels = _checks.check_integer(levels, "levels", 0)
     seed = _checks.check_integer(seed, "seed", 0)
     if seed >= 2**64:
@@ -54,8 +54,8 @@ def coarsen(
 
 
 def _next_level(graph: Graph, row_normalize: bool, seed: int) -> tuple[Graph, Tensor]:
-    rows, columns = (index.cpu() for index in graph._pattern.edges())
-    weight = own_operator(graph).weight.cpu().double()
+    rows, columns = (index.cpu() for index in matrix_of(graph).pattern.edges())
+    weight = matrix_of(graph).own.weight.cpu().double()
     clusters = _match(rows, columns, weight.detach(), graph.shape[0], seed)
     count = int(clusters.max()) + 1 if len(clusters) else 0
 

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gcnkern import _checks
+from gcnkern import _cache, _checks
 from gcnkern._backend.torch_internals import coo_parts
-from gcnkern._graph import cache
 from gcnkern._ops import dropout as ops
 
 
@@ -74,7 +73,7 @@ def _repeats_entries(x: Tensor) -> bool:
         return False
     indices, values = coo_parts(x)
     owners = indices.untyped_storage(), _repeats_entries  # the layers keep a Graph for the first
-    return cache.recall(
+    return _cache.recall(
         owners, x.device, (indices,), lambda: len(coo_parts(x.coalesce())[1]) < len(values)
     )
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._graph import renumbering, reuse
-from gcnkern._graph.graph import Graph, check_graph, operator_in
+from gcnkern._graph.graph import Graph, matrix_of
+from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops import bases, products, recurrences, reductions
 from gcnkern._ops.operator import Operator
@@ -40,18 +40,17 @@ def spmm(
             has weights; or it holds a normaliser's diagonal, which only the sum takes.
         NotImplementedError: "max" or "min" on a ShardedGraph.
     """
-    whole: Any = graph
+    matrix = matrix_of(graph)
     if edge_weight is not None:
-        check_graph(whole, "graph")
-        if whole._weighted:
+        if matrix.is_weighted:
             raise ValueError("edge_weight was given, but the Graph already has weights")
-        whole = reuse.with_weight(whole, edge_weight, "edge_weight")
-    operator = _operator_for(whole, "graph", x)
+        matrix = matrix.with_weight(edge_weight, "edge_weight")
+    operator = _operator_for(matrix, x)
     if reduce not in reductions.REDUCTIONS:
         raise ValueError(f"reduce must be one of {reductions.REDUCTIONS}, got {reduce!r}")
-    if reduce != "sum" and whole._has_diagonal():
+    if reduce != "sum" and matrix.has_diagonal:
         raise ValueError(
-            f"reduce={reduce!r} needs the original graph: {whole._kind} spreads a node's self-loop"
+            f"reduce={reduce!r} needs the original graph: {matrix.kind} spreads a node's self-loop"
             " over its edges and a diagonal, and only their sum has a meaning"
         )
     return reductions.reduce(operator, x, reduce)
@@ -73,9 +72,8 @@ def sddmm(graph: Graph | GraphProxy, left: Tensor, right: Tensor) -> Tensor:
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
     """
-    whole: Any = graph
-    check_graph(whole, "graph")
-    pattern = whole._pattern
+    matrix = matrix_of(graph)
+    pattern = matrix.pattern
     for name, side, end in (("left", left, 0), ("right", right, 1)):
         _checks.check_features(side, name)
         _checks.check_device(side, name, pattern.by_row.offsets, "the graph")
@@ -92,7 +90,7 @@ def sddmm(graph: Graph | GraphProxy, left: Tensor, right: Tensor) -> Tensor:
     dtype = torch.promote_types(left.dtype, right.dtype)
     left, right = left.to(dtype), right.to(dtype)
     dots = products.sddmm(pattern, left, right)
-    if whole._has_diagonal():
+    if matrix.has_diagonal:
         dots = torch.cat([dots, products.row_dots(left, right)])
     return dots.to(dtype)
 
@@ -113,7 +111,7 @@ def chebyshev_basis(operator: Graph | GraphProxy, x: Tensor, K: int) -> Tensor:
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
     """
-    matrix = _operator_for(operator, "operator", x, "chebyshev_basis")
+    matrix = _operator_for(matrix_of(operator, "operator"), x, "chebyshev_basis")
     count = _checks.check_integer(K, "K", 1)
     if count == 1:
         return x.unsqueeze(0).clone()
@@ -160,7 +158,7 @@ def polynomial_filter(
 
 
 def _filter(operator: Any, x: Tensor, values: Coefficients, basis: Any, caller: str) -> Tensor:
-    matrix = _operator_for(operator, "operator", x, caller)
+    matrix = _operator_for(matrix_of(operator, "operator"), x, caller)
     coefficients, (name, a, b) = _read_coefficients(values, x), bases.read_basis(basis)
     if coefficients.shape[0] == 1:
         # P_0 is 1. As a filter on no edges, the scaling has a gradient that repeats bit for bit.
@@ -169,16 +167,15 @@ def _filter(operator: Any, x: Tensor, values: Coefficients, basis: Any, caller: 
         return recurrences.filter(edgeless, x, padded, True)
     if name not in ("monomial", "chebyshev"):
         coefficients = bases.to_chebyshev(coefficients, name, a, b)
-    return renumbering.filter(operator, matrix, x, coefficients, name == "monomial")
+    return recurrences.filter(matrix, x, coefficients, name == "monomial")
 
 
-def _operator_for(graph: Any, name: str, x: Tensor, square_for: str | None = None) -> Operator:
-    check_graph(graph, name)
+def _operator_for(matrix: Matrix, x: Tensor, square_for: str | None = None) -> Operator:
     _checks.check_features(x)
-    graph._check_applies_to(x)
+    matrix.check_applies_to(x)
     if square_for is not None:
-        graph._check_square(square_for)
-    return operator_in(graph, accumulation_dtype(x.dtype))
+        matrix.check_square(square_for)
+    return matrix.operator_in(accumulation_dtype(x.dtype))
 
 
 def _read_coefficients(values: Coefficients, x: Tensor) -> Tensor:

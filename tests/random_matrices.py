@@ -7,7 +7,7 @@ import scipy.sparse
 import torch
 
 from gcnkern import Graph
-from gcnkern._graph.graph import make_graph
+from gcnkern._graph.graph import finished, graph_of
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 
@@ -41,8 +41,8 @@ class Matrix(NamedTuple):
     def graph(self, device="cpu"):
         graph = Graph.from_scipy(self._replace(diagonal=None).coo())
         if self.diagonal is not None:
-            operator = graph._operator._replace(diagonal=torch.tensor(self.diagonal))
-            graph = make_graph(operator.pattern, operator, True, "scaled_laplacian", is_fixed=True)
+            operator = graph._matrix.own._replace(diagonal=torch.tensor(self.diagonal))
+            graph = graph_of(finished(operator, True, "scaled_laplacian"))
         return graph.to(device)
 
 

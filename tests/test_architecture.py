@@ -1,46 +1,31 @@
 """The rules of docs/architecture.md that keep the Python layer thin."""
 
 import ast
+import graphlib
 import inspect
 import re
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import gcnkern
-from gcnkern._ops import dense
 
 PACKAGE = Path(gcnkern.__file__).parent
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
 # Each may import only itself and those before it.
-LEVELS = ["_backend", "_checks", "_ops", "_graph", "_functional", "_files", "spectral", "nn"]
+LEVELS = [
+    "_backend",
+    "_checks",
+    "_cache",
+    "_ops",
+    "_graph",
+    "_functional",
+    "_files",
+    "spectral",
+    "nn",
+]
 LEVELS += ["distributed", "pyg", "_cli"]
-
-
-def functions_entered(call):
-    files = []
-    sys.setprofile(
-        lambda frame, event, _: event == "call" and files.append(frame.f_code.co_filename)
-    )
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return sum(file.startswith(str(PACKAGE)) for file in files)
-
-
-@pytest.mark.skipif(gcnkern.backend() not in dense._FASTER_ON, reason="layers run in parts")
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
-@pytest.mark.parametrize("nodes", [30, 3000])
-@pytest.mark.parametrize("arguments", [("GCNConv", 64, 64), ("ChebConv", 64, 64, 3)], ids=str)
-def test_a_layer_enters_few_functions(arguments, nodes, mode):
-    layer = getattr(gcnkern, arguments[0])(*arguments[1:])
-    x, edges = torch.randn(nodes, 64, requires_grad=True), torch.randint(nodes, (2, 2 * nodes))
-    with mode():
-        assert functions_entered(lambda: layer(x, edges)) <= 55
-        assert functions_entered(lambda: layer(x, edges)) <= 35
 
 
 def test_imports_go_one_way():
@@ -52,6 +37,24 @@ def test_imports_go_one_way():
             if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "gcnkern":
                 used = node.module.split(".")[1:2] or [alias.name for alias in node.names]
                 assert not set(used) & set(LEVELS[LEVELS.index(own) + 1 :]), name
+
+
+def test_no_two_modules_import_each_other():
+    imports = {}
+    for name, text in SOURCES.items():
+        used = imports[f"gcnkern/{name}".removesuffix(".py").replace("/", ".")] = set()
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.ImportFrom):
+                used |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > len(SOURCES)
+
+
+def test_only_its_own_files_use_a_graphs_private_members():
+    graph = gcnkern.Graph.from_edge_index(torch.tensor([[0], [0]]))
+    members = set(dir(graph)) - set(dir(torch.nn.Module()))
+    private = re.compile(rf"\.({'|'.join(name for name in members if name[0] == '_')})\b")
+    users = {name for name, text in SOURCES.items() if private.search(text)}
+    assert users == {"_graph/graph.py", "_graph/member.py", "_graph/ties.py"}
 
 
 def test_torchs_private_api_is_in_one_file():

@@ -74,6 +74,13 @@ def make_edges(nodes, edges, device="cpu"):
     return torch.cat([special, torch.randint(nodes - 1, (2, edges - 4))], 1).to(device)
 
 
+def undirected(graph):
+    """ChebConv takes the scaled Laplacian of no other graph."""
+    edges, weight = graph.edge_index, graph.edge_weight
+    weight = None if weight is None else weight.repeat(2)
+    return Graph.from_edge_index(torch.cat([edges, edges.flip(0)], 1), weight, graph.shape[0])
+
+
 def make_case(form, device="cpu", parts=EVERYTHING, dtype=torch.float64, nodes=11, edges=29):
     route, weights = form.split("-")
     x = torch.randn(nodes, WIDTH, dtype=dtype, device=device, requires_grad=True)
@@ -92,7 +99,10 @@ def make_case(form, device="cpu", parts=EVERYTHING, dtype=torch.float64, nodes=1
     if route == "attribute":
         model.graph = graph
     else:
-        model.graph, model.scaled = gcnkern.gcn_normalize(graph), gcnkern.scaled_laplacian(graph)
+        model.graph, model.scaled = (
+            gcnkern.gcn_normalize(graph),
+            gcnkern.scaled_laplacian(undirected(graph)),
+        )
     return Case(model, (x,))
 
 

@@ -21,7 +21,10 @@ def stream_of(tensor: Tensor) -> int | None:
 
 def is_capturing(tensor: Tensor) -> bool:
     """Whether that work is being recorded in a CUDA graph, and so has not run."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    if not tensor.is_cuda:
+        return False
+    with torch.cuda.device(tensor.device):  # each device has its own current stream
+        return torch.cuda.is_current_stream_capturing()
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -21,6 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 pytree = _pytree
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_batched_gradient = _functorch.is_legacy_batchedtensor
 tensor_without_data: Any = Tensor._make_wrapper_subclass
@@ -128,7 +129,23 @@ def raw_stream(tensor: Tensor) -> int:
 
 
 def version_of(tensor: Tensor) -> int:
-    return tensor._version
+    """Inference tensors count no edits."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The dense tensor that this one is a view of, or else itself."""
+    base = tensor._base
+    return tensor if base is None or base.layout is not torch.strided else base
+
+
+def refuse_if(flag: Tensor, message: str, may_wait: bool) -> None:
+    """Raises ValueError. Where `flag` has no value yet, its program stops when it runs."""
+    is_symbolic = compiler.is_compiling() or type(flag) in (FakeTensor, FunctionalTensor)
+    if is_symbolic or flag.is_meta or not may_wait:
+        torch._assert_async(~flag, message)
+    elif torch.func.debug_unwrap(flag).any():
+        raise ValueError(message)
 
 
 def is_below_autograd() -> bool:
@@ -199,7 +216,8 @@ def bare_weights(
         # Lazy and quantised weights are of other types, and a parametrisation is a child module.
         if type(weight) not in _ORDINARY_TENSORS or linear._modules:
             return None
-        if state.get("bias", parameters.get("bias")) is not None and not allows_bias:
+        bias = state.get("bias", parameters.get("bias"))
+        if bias is not None and not (allows_bias and bias.shape == weight.shape[:1]):
             return None
         weights.append(weight)
     return weights

@@ -11,7 +11,7 @@ from torch import Tensor
 from gcnkern import reference
 from gcnkern._files.entries import Entries
 from gcnkern._functional import chebyshev_basis, chebyshev_filter, spmm
-from gcnkern._graph.graph import Graph, own_operator
+from gcnkern._graph.graph import Graph, matrix_of
 
 _WIDTH = 19  # whole vectors and a tail, on every instruction set
 _COEFFICIENTS = (0.5, -1.0, 0.75, 0.25)
@@ -87,7 +87,7 @@ def check_recurrences(operator: Graph) -> Iterator[Check]:
 
 
 def _entries_of(graph: Graph) -> Entries:
-    operator = own_operator(graph)
+    operator = matrix_of(graph).own
     rows, columns = (index.cpu().numpy() for index in operator.pattern.edges())
     weights = _array(operator.weight)
     if operator.diagonal is not None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gcnkern import _cache
 from gcnkern._backend import devices, kernels
-from gcnkern._graph import cache
 from gcnkern._graph.formula import Formula
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
@@ -30,6 +30,8 @@ def normalize(
 ) -> Operator:
     if weight is None:
         weight = torch.ones_like(pattern.by_row.order, dtype=dtype)
+    elif weight.requires_grad:
+        weight = weight.clone()  # as with PyG, its owner may edit it before backward
     loops = _loops_of(pattern) if formula.loops in ("keep", "replace") else None
     adjacency = _with_loops(pattern.t() if formula.by_column else pattern, weight, loops, formula)
     degree = _row_sums(adjacency)
@@ -74,7 +76,7 @@ def _loops_of(pattern: Pattern) -> _Loops | None:
     anchor = pattern.by_row.order
     if not devices.has_values(anchor):
         return _find_loops(pattern)
-    return cache.recall((anchor,), devices.stream_of(anchor), (), _find_loops, pattern)
+    return _cache.recall((anchor,), devices.stream_of(anchor), (), _find_loops, pattern)
 
 
 def _find_loops(pattern: Pattern) -> _Loops:

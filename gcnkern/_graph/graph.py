@@ -12,27 +12,22 @@ from gcnkern import _checks
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import pytree
-from gcnkern._graph import cache, saved, sparse_input
+from gcnkern._graph import saved, sparse_input
+from gcnkern._graph.matrix import Matrix, edge_vector, ones_on, with_copy_of
+from gcnkern._graph.member import Member
 from gcnkern._graph.proxy import GraphProxy
+from gcnkern._graph.ties import Origin, origins_of
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern, build_pattern
 
 
-class Graph:
+class Graph(Member):
     """A sparse matrix prepared for the kernels. Rows receive and columns send.
 
     Build one with `from_edge_index`, `from_scipy` or `from_torch`. Its structure never changes.
-    Fixed weights are copied; weights that require gradients are held by reference.
+    Fixed weights are copied; weights that require gradients are held by reference. As a module's
+    attribute it moves with the module, and reads the parameter or buffer that it was built from.
     """
-
-    _pattern: Pattern
-    _operator: Operator | None  # None for an edge list's own graph, until its ones are needed
-    _weighted: bool
-    _kind: str | None  # the normaliser that made it
-    _is_fixed: bool  # its numbers are its own, and final
-    # These two belong to the cache.
-    _derived: dict[Any, Operator]
-    _captured: dict[int, Operator] = {}
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("build a Graph with Graph.from_edge_index, from_scipy or from_torch")
@@ -72,9 +67,8 @@ class Graph:
         else:
             num_nodes = _node_count(num_nodes, "num_nodes")
             shape = num_nodes, num_nodes
-        return graph_over(
-            build_pattern(edge_index, shape, "edge_index"), edge_weight, "edge_weight"
-        )
+        pattern = build_pattern(edge_index, shape, "edge_index")
+        return graph_over(pattern, edge_weight, "edge_weight", edge_index)
 
     @staticmethod
     def from_scipy(matrix: Any) -> Graph:
@@ -102,12 +96,13 @@ class Graph:
     @property
     def shape(self) -> tuple[int, int]:
         """(receivers, senders)"""
-        return self._pattern.shape
+        return self._matrix.pattern.shape
 
     @property
     def num_edges(self) -> int:
         """The length of `edge_index`, in which duplicates stay apart."""
-        return self._pattern.by_row.order.shape[0] + (self.shape[0] if self._has_diagonal() else 0)
+        loops = self.shape[0] if self._matrix.has_diagonal else 0
+        return self._matrix.pattern.by_row.order.shape[0] + loops
 
     @property
     def edge_index(self) -> Tensor:
@@ -115,37 +110,41 @@ class Graph:
 
         A normaliser's diagonal follows them, as one loop for each node.
         """
-        rows, columns = self._pattern.edges()
+        rows, columns = self._matrix.pattern.edges()
         edges = torch.stack([columns, rows]).long()
-        if not self._has_diagonal():
+        if not self._matrix.has_diagonal:
             return edges
         return torch.cat([edges, torch.arange(self.shape[0], device=self.device).expand(2, -1)], 1)
 
     @property
     def edge_weight(self) -> Tensor | None:
         """A new [edges] that gradients pass through, or None if the graph is unweighted."""
-        if not self._weighted:
+        matrix = self._current()
+        if not matrix.is_weighted:
             return None
-        _, weight, diagonal, _, _ = own_operator(self)
-        if not self._has_diagonal():
-            return weight.to(self.dtype, copy=True)
+        _, weight, diagonal, _, _ = matrix.own
+        if not matrix.has_diagonal:
+            return weight.to(matrix.dtype, copy=True)
         return torch.cat(
             [weight, weight.new_zeros(self.shape[0]) if diagonal is None else diagonal]
         )
 
     @property
     def device(self) -> torch.device:
-        return self._pattern.by_row.offsets.device
+        return self._matrix.device
 
     @property
     def dtype(self) -> torch.dtype:
         """The precision of the weights: float32 or float64."""
-        own = self._operator
-        return accumulation_dtype(torch.get_default_dtype() if own is None else own.weight.dtype)
+        weight = self._live_weight()
+        return self._matrix.dtype if weight is None else accumulation_dtype(weight.dtype)
 
     def t(self) -> Graph:
         """The transpose: every edge reversed. It shares this graph's memory."""
-        return self._like(own_operator(self).t())
+        weight, origins = self._live_weight(), self._all_origins()
+        if weight is not None:
+            return graph_of(Matrix(self._matrix.pattern.t(), False), weight, origins)
+        return graph_of(self._matrix.with_numbers(matrix_of(self).own.t()), None, origins)
 
     def to(self, *args: Any, **kwargs: Any) -> Graph:
         """Takes the arguments of `Tensor.to`. For the half types, weights stay in float32."""
@@ -154,14 +153,11 @@ class Graph:
         device, dtype = target.device, accumulation_dtype(target.dtype)
         if device == self.device and dtype == self.dtype:
             return self
-        operator = own_operator(self).map(lambda tensor: tensor.to(device, dtype))
-        if device != self.device:
-            operator = operator._replace(pattern=operator.pattern.to(device))
-        return self._like(operator)
+        return computed_from(self, matrix_of(self).to(device, dtype))
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """The matrix that `spmm` applies, with duplicates summed."""
-        operator = own_operator(self).map(lambda tensor: tensor.detach().to("cpu", self.dtype))
+        operator = self._current().own.map(lambda tensor: tensor.detach().to("cpu", self.dtype))
         rows, columns = (index.cpu().numpy() for index in operator.pattern.edges())
         matrix = scipy.sparse.csr_array((operator.weight.numpy(), (rows, columns)), self.shape)
         if operator.diagonal is not None:
@@ -169,42 +165,24 @@ class Graph:
         return matrix
 
     def __repr__(self) -> str:
-        kind = self._kind or ("weighted" if self._weighted else "unweighted")
+        is_weighted = self._matrix.is_weighted or self._live_weight() is not None
+        kind = self._matrix.kind or ("weighted" if is_weighted else "unweighted")
         edges = self.num_edges
         return f"Graph(shape={self.shape}, edges={edges}, {kind}, {self.dtype}, {self.device})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return saved.pack(own_operator(self), self._weighted, self._kind)
+        matrix, weight = self._current(), self._live_weight()
+        # A parameter of shape [edges, 1] is saved as itself, so that it stays shared.
+        numbers = matrix.own if weight is None else matrix.own._replace(weight=weight)
+        return saved.pack(numbers, matrix.is_weighted, matrix.kind)
 
     def __setstate__(self, state: Any) -> None:
         pattern, dtype, weight, diagonal, kind = saved.unpack(state)
-        graph = graph_over(pattern, weight, "the saved weight", dtype)
-        operator = own_operator(graph)._replace(diagonal=diagonal)
-        self.__dict__.update(graph.__dict__, _operator=operator, _kind=kind)
-
-    def _like(self, operator: Operator) -> Graph:
-        return make_graph(operator.pattern, operator, self._weighted, self._kind, self._is_fixed)
-
-    def _has_diagonal(self) -> bool:
-        """A Laplacian always has one, though it may not store one of zeros."""
-        if self._kind == "gcn_normalize":
-            return own_operator(self).diagonal is not None
-        return self._kind is not None
-
-    def _check_applies_to(self, x: Tensor, reverse: bool = False) -> None:
-        pattern = self._pattern.t() if reverse else self._pattern
-        _checks.check_device(x, "x", pattern.by_row.offsets, "the graph")
-        if not self._is_fixed and self._operator is not None:
-            _checks.check_device(x, "x", self._operator.weight, "the graph's edge_weight")
-        if (nodes := x.shape[-2]) != pattern.shape[1]:
-            raise ValueError(
-                f"x has {nodes} nodes (shape {list(x.shape)}) but {pattern.explain_width(nodes)}"
-            )
-
-    def _check_square(self, user: str) -> None:
-        rows, columns = shape = self._pattern.shape
-        if rows != columns:
-            raise ValueError(f"{user} needs a square graph, got shape {shape}")
+        if kind is None and weight is not None:
+            vars(self).update(vars(graph_over(pattern, weight, "the saved weight")))
+            return
+        numbers = ones_on(pattern, dtype) if weight is None else Operator(pattern, weight, diagonal)
+        self._start(finished(numbers, weight is not None, kind), None, [])
 
 
 def _node_count(value: Any, name: str) -> int:
@@ -213,71 +191,64 @@ def _node_count(value: Any, name: str) -> int:
     return count
 
 
-def make_graph(
-    pattern: Pattern, operator: Operator | None, weighted: bool, kind: str | None, is_fixed: bool
-) -> Graph:
-    graph = object.__new__(Graph)
-    graph._pattern, graph._operator, graph._derived = pattern, operator, {}
-    graph._weighted, graph._kind, graph._is_fixed = weighted, kind, is_fixed
-    return graph
-
-
-def graph_over(
-    pattern: Pattern, weight: Tensor | None, name: str = "", dtype: torch.dtype | None = None
-) -> Graph:
-    """A Graph to keep, ready for products under any tool. `dtype` serves without weights."""
-    is_fixed = devices.has_values(pattern.by_row.offsets)
-    if weight is None:
-        operator = _ones(pattern, accumulation_dtype(dtype or torch.get_default_dtype()))
-        return make_graph(pattern, operator, False, None, is_fixed)
-    with torch.enable_grad():  # a Graph built under no_grad may still be trained later
-        weight = edge_vector(pattern, weight, name)
-    if is_fixed and not weight.requires_grad and devices.has_values(weight):
-        copy = weight.to(accumulation_dtype(weight.dtype), copy=True)
-        return make_graph(pattern, Operator(pattern, copy).presorted(), True, None, True)
-    return make_graph(pattern, Operator(pattern, weight), True, None, False)
-
-
-def edge_vector(pattern: Pattern, weight: Any, name: str) -> Tensor:
-    _checks.check_weight(weight, name, pattern.by_row.order)
-    return weight.squeeze(1) if weight.dim() == 2 else weight  # type: ignore[no-any-return]
-
-
-def own_operator(graph: Graph) -> Operator:
-    """The graph's numbers as it holds them."""
-    return graph._operator or _ones(graph._pattern, graph.dtype)
-
-
-def operator_in(graph: Graph, dtype: torch.dtype) -> Operator:
-    """The matrix of `graph` for products, with its numbers in `dtype`."""
-    own = graph._operator
-    if own is not None and own.weight.dtype is dtype and own.weight_by_row is not None:
-        return own
-    return cache.derived(graph, _converted, dtype)
-
-
-def _converted(graph: Graph, dtype: torch.dtype) -> Operator:
-    own = graph._operator
-    return _ones(graph._pattern, dtype) if own is None else own.map(lambda part: part.to(dtype))
-
-
-def _ones(pattern: Pattern, dtype: torch.dtype) -> Operator:
-    ones = torch.ones_like(pattern.by_row.order, dtype=dtype)
-    return Operator(pattern, ones, None, ones, ones)
-
-
-def check_graph(graph: Any, name: str) -> None:
+def matrix_of(graph: Any, name: str = "graph") -> Matrix:
+    """What an operation computes with, if the argument `name` is a Graph."""
     if not isinstance(graph, Graph):
         if isinstance(graph, GraphProxy):
             raise TypeError(f"{name} is a ShardedGraph, but this needs a whole gcnkern.Graph")
         raise TypeError(f"{name} must be a gcnkern.Graph, got {type(graph).__name__}")
+    if graph._weight is None and not graph._ties:
+        return graph._matrix
+    for tie in graph._ties:
+        if tie.part is None:
+            tie.check()
+    return graph._current()
+
+
+def graph_of(
+    matrix: Matrix, weight: Tensor | None = None, origins: list[Origin] | None = None
+) -> Graph:
+    graph = object.__new__(Graph)
+    graph._start(matrix, weight, origins or [])
+    return graph
+
+
+def computed_from(graph: Graph, matrix: Matrix) -> Graph:
+    return graph_of(matrix, None, [origin._replace(part=None) for origin in graph._all_origins()])
+
+
+def finished(numbers: Operator, is_weighted: bool, kind: str | None) -> Matrix:
+    """Of numbers that nothing else refers to."""
+    is_fixed = not numbers.weight.requires_grad and devices.has_values(numbers.weight)
+    numbers = numbers.presorted() if is_fixed else numbers
+    return Matrix(numbers.pattern, is_fixed, numbers, is_weighted, kind)
+
+
+def graph_over(
+    pattern: Pattern, weight: Tensor | None, name: str = "", edges: Tensor | None = None
+) -> Graph:
+    """A Graph to keep, ready for products under any tool. `pattern` came from `edges`."""
+    is_real = devices.has_values(pattern.by_row.offsets)
+    if weight is None:
+        ones = ones_on(pattern, accumulation_dtype(torch.get_default_dtype()))
+        return graph_of(
+            finished(ones, False, None), None, origins_of(edges, None) if is_real else []
+        )
+    vector = edge_vector(pattern, weight, name)
+    if not (is_real and devices.has_values(weight)):
+        return graph_of(Matrix(pattern, False), weight)
+    if weight.requires_grad:
+        return graph_of(Matrix(pattern, False), weight, origins_of(edges, weight))
+    matrix = finished(with_copy_of(pattern, vector).own, True, None)
+    return graph_of(matrix, None, origins_of(edges, weight))
 
 
 def _flatten(graph: Graph) -> tuple[list[Tensor], Any]:
     # The sorted copies stay out, so that mapping over the leaves cannot make them stale.
-    pattern, weight, diagonal, _, _ = own_operator(graph)
+    matrix = graph._current()
+    pattern, weight, diagonal, _, _ = matrix.own
     leaves = [*pattern.tensors(), weight] + ([] if diagonal is None else [diagonal])
-    return leaves, [graph._weighted, graph._kind]
+    return leaves, [matrix.is_weighted, matrix.kind]
 
 
 def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], Any]:
@@ -286,9 +257,9 @@ def _flatten_with_keys(graph: Graph) -> tuple[list[tuple[Any, Tensor]], Any]:
 
 
 def _unflatten(leaves: Any, context: Any) -> Graph:
-    tensors, (weighted, kind) = list(leaves), context
+    tensors = list(leaves)
     pattern = Pattern.of(tensors[:8])
-    return make_graph(pattern, Operator(pattern, *tensors[8:]), weighted, kind, False)
+    return graph_of(Matrix(pattern, False, Operator(pattern, *tensors[8:]), *context))
 
 
 pytree.register_pytree_node(

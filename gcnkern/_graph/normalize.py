@@ -7,7 +7,8 @@ from torch import Tensor
 from gcnkern._backend import devices
 from gcnkern._graph import operators
 from gcnkern._graph.differentiable import rescale
-from gcnkern._graph.graph import Graph, check_graph, make_graph
+from gcnkern._graph.graph import Graph, computed_from, finished, matrix_of
+from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops.operator import Operator
 
@@ -30,7 +31,7 @@ def gcn_normalize(graph: _AnyGraph, *, add_self_loops: bool = True) -> _AnyGraph
     """
     whole = _unnormalised(graph, "gcn_normalize")
     operator = operators.gcn(whole, whole.dtype, "keep" if add_self_loops else "none", 1.0)
-    return _result(operator, "gcn_normalize")  # type: ignore[no-any-return]
+    return _result(graph, operator, "gcn_normalize")  # type: ignore[no-any-return]
 
 
 @takes_proxy
@@ -48,7 +49,7 @@ def laplacian(graph: _AnyGraph, normalization: str | None = "sym") -> _AnyGraph:
     whole = _unnormalised(graph, "laplacian")
     operators.check_normalization(normalization)
     operator = operators.laplacian(whole, whole.dtype, normalization)
-    return _result(operator, "laplacian")  # type: ignore[no-any-return]
+    return _result(graph, operator, "laplacian")  # type: ignore[no-any-return]
 
 
 @takes_proxy
@@ -80,18 +81,16 @@ def scaled_laplacian(
         operator = rescale(operators.laplacian(whole, whole.dtype, normalization), given)
     else:
         operator = operators.laplacian(whole, whole.dtype, normalization, given or "gershgorin")
-    return _result(operator, "scaled_laplacian")  # type: ignore[no-any-return]
+    return _result(graph, operator, "scaled_laplacian")  # type: ignore[no-any-return]
 
 
-def _unnormalised(graph: Any, user: str) -> Graph:
-    check_graph(graph, "graph")
-    graph._check_square(user)
-    if graph._kind is not None:
-        raise ValueError(f"graph is the result of {graph._kind}; {user} needs the original graph")
-    return graph  # type: ignore[no-any-return]
+def _unnormalised(graph: Any, user: str) -> Matrix:
+    matrix = matrix_of(graph)
+    matrix.check_square(user)
+    if matrix.kind is not None:
+        raise ValueError(f"graph is the result of {matrix.kind}; {user} needs the original graph")
+    return matrix
 
 
-def _result(operator: Operator, kind: str) -> Any:
-    is_fixed = not operator.weight.requires_grad and devices.has_values(operator.weight)
-    operator = operator.presorted() if is_fixed else operator
-    return make_graph(operator.pattern, operator, True, kind, is_fixed)
+def _result(graph: Any, operator: Operator, kind: str) -> Any:
+    return computed_from(graph, finished(operator, True, kind))

@@ -9,36 +9,37 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend import devices, kernels
+from gcnkern._backend.torch_internals import TORCH_ONLY, TRACED, TRANSFORMED
 from gcnkern._graph import differentiable
 from gcnkern._graph.formula import Formula, LoopRule
-from gcnkern._graph.graph import Graph, own_operator
+from gcnkern._graph.matrix import Matrix
+from gcnkern._ops.define import composite_op, route
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
-from gcnkern._ops.route import Ways, composite_op, route
 
 
 def gcn(
-    graph: Graph, dtype: torch.dtype, loops: LoopRule, loop_weight: float, reverse: bool = False
+    graph: Matrix, dtype: torch.dtype, loops: LoopRule, loop_weight: float, reverse: bool = False
 ) -> Operator:
     """D^-1/2 (A + loops) D^-1/2 of the graph, or of its transpose."""
-    graph._check_square("GCNConv with normalize=True")
-    pattern = graph._pattern.t() if reverse else graph._pattern
+    graph.check_square("GCNConv with normalize=True")
+    pattern = graph.pattern.t() if reverse else graph.pattern
     return _normalized(graph, pattern, dtype, Formula("gcn", loops, loop_weight))
 
 
 def laplacian(
-    graph: Graph,
+    graph: Matrix,
     dtype: torch.dtype,
     normalization: str | None,
     lambda_max: float | str = "none",
     by_column: bool = False,
 ) -> Operator:
     """Of a square graph. `lambda_max` is a number, or names one of a Formula's bounds."""
-    if lambda_max in ("entry", "gershgorin") and normalization and not graph._weighted:
+    if lambda_max in ("entry", "gershgorin") and normalization and not graph.is_weighted:
         lambda_max = 2.0
     bound, given = (lambda_max, 0.0) if isinstance(lambda_max, str) else ("given", lambda_max)
     formula = Formula(normalization or "unnormalized", "replace", 0.0, by_column, bound, given)
-    operator = _normalized(graph, graph._pattern, dtype, formula)
+    operator = _normalized(graph, graph.pattern, dtype, formula)
     if normalization and bound in ("entry", "gershgorin"):
         return _without_zero_diagonal(operator)
     return operator
@@ -49,7 +50,7 @@ def check_normalization(normalization: Any) -> None:
         raise ValueError(f"normalization must be 'sym', 'rw' or None, got {normalization!r}")
 
 
-def check_lambda_max(value: Any, graph: Graph, dtype: torch.dtype) -> float | Tensor:
+def check_lambda_max(value: Any, graph: Matrix, dtype: torch.dtype) -> float | Tensor:
     if isinstance(value, numbers.Real):
         if not 0 < float(value) < math.inf:
             raise ValueError(f"lambda_max must be positive and finite, got {value}")
@@ -60,10 +61,23 @@ def check_lambda_max(value: Any, graph: Graph, dtype: torch.dtype) -> float | Te
     return tensor
 
 
-def _normalized(graph: Graph, pattern: Pattern, dtype: torch.dtype, formula: Formula) -> Operator:
-    weight = own_operator(graph).weight.to(dtype) if graph._weighted else None
-    way = route(_NORMALIZE, pattern, pattern.by_row.offsets if weight is None else weight)
-    return way(pattern, weight, dtype, formula)  # type: ignore[no-any-return]
+def _normalized(graph: Matrix, pattern: Pattern, dtype: torch.dtype, formula: Formula) -> Operator:
+    weight = graph.own.weight.to(dtype) if graph.is_weighted else None
+    return _routed(pattern, weight, dtype, formula)
+
+
+def _routed(
+    pattern: Pattern, weight: Any, dtype: Any, formula: Formula, in_op: bool = False
+) -> Operator:
+    mode = route(pattern.by_row.offsets if weight is None else weight, in_op)
+    if mode is TRACED and not pattern.is_shard:
+        arguments = pattern.tensors(), weight, dtype is torch.float64, *formula
+        listed, by_row, by_column, *rest = _traced(*arguments)
+        return Operator(pattern, listed, rest[0] if rest else None, by_row, by_column)
+    learns = weight is not None and weight.requires_grad and torch.is_grad_enabled()
+    if learns or pattern.is_shard or mode in (TRANSFORMED, TORCH_ONLY):
+        return differentiable.normalize(pattern, weight, dtype, formula)
+    return _kernel(pattern, weight, dtype, formula)
 
 
 def _without_zero_diagonal(operator: Operator) -> Operator:
@@ -87,21 +101,12 @@ def _kernel(pattern: Pattern, weight: Any, dtype: torch.dtype, formula: Formula)
 
 
 def _in_op(tensors: list[Tensor], weight: Any, wide: bool, *formula: Any) -> list[Tensor]:
-    way = route(_NORMALIZE, None, tensors[0] if weight is None else weight, in_op=True)
     dtype = torch.float64 if wide else torch.float32
-    operator = way(Pattern.of(tensors), weight, dtype, Formula(*formula)).presorted()
-    _, listed, diagonal, by_row, by_column = operator
+    operator = _routed(Pattern.of(tensors), weight, dtype, Formula(*formula), in_op=True)
+    _, listed, diagonal, by_row, by_column = operator.presorted()
     return [listed, by_row, by_column] + ([] if diagonal is None else [diagonal])
 
 
-def _traced(pattern: Pattern, weight: Any, dtype: torch.dtype, formula: Formula) -> Operator:
-    listed, by_row, by_column, *rest = _OP(
-        pattern.tensors(), weight, dtype is torch.float64, *formula
-    )
-    return Operator(pattern, listed, rest[0] if rest else None, by_row, by_column)
-
-
-_OP = composite_op(
+_traced = composite_op(
     f"normalize(Tensor[] pattern, Tensor? weight, bool wide, {kernels.FORMULA}) -> Tensor[]", _in_op
 )
-_NORMALIZE = Ways(kernel=_kernel, fallback=differentiable.normalize, traced=_traced)

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from gcnkern._backend import devices, torch_internals
+from gcnkern._ops.define import composite_op
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Csr, Pattern
 from gcnkern._ops.products import spmm
-from gcnkern._ops.route import composite_op
 
 Series = NDArray[np.float64]  # Chebyshev coefficients along the first axis
 

@@ -15,10 +15,11 @@ from gcnkern._backend.torch_internals import (
     EAGER,
     TORCH_ONLY,
     TRANSFORMED,
+    is_any_autocast_enabled,
     mode_of,
 )
 from gcnkern._checks import PLAIN_TENSORS
-from gcnkern._ops.route import Ways, composite_op, route
+from gcnkern._ops.define import Operation, or_blank
 
 # Larger weights leave the cache, and fewer rows do not repay packing them.
 _MOST_WEIGHTS = 2**16
@@ -33,14 +34,15 @@ _FASTER_ON = ("avx512", "avx2")
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias."""
-    if is_faster(x, weight):
+    if is_faster(x, weight) and (bias is None or is_plain_bias(bias, weight)):
         return own_linear(x, weight, bias, 0, 0)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, x_terms: int, y_terms: int) -> Any:
-    """Only where `is_faster`. Each stack is contiguous, with its terms apart."""
-    return route(_DENSE, None, x, weight, bias)(x, weight, bias, x_terms, y_terms)
+def is_plain_bias(bias: Tensor, weight: Tensor) -> bool:
+    """The kernels add one number to each output. torch would also broadcast and promote."""
+    is_alike = bias.dtype is weight.dtype and bias.device == weight.device
+    return is_alike and bias.shape == weight.shape[:1]
 
 
 def is_faster(x: Tensor, weight: Tensor) -> bool:
@@ -68,6 +70,13 @@ def suits(x: Tensor, weight: Tensor, count: int) -> bool:
     )
 
 
+def may_overflow(x: Tensor) -> bool:
+    """In float16 a layer takes its products in PyG's order, as another may overflow sooner."""
+    if not is_any_autocast_enabled() or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x.dtype is torch.float16
+    return torch.get_autocast_dtype(x.device.type) is torch.float16
+
+
 def join(stack: Tensor, terms: int) -> Tensor:
     return stack.movedim(0, -2).flatten(-2) if terms else stack
 
@@ -83,47 +92,31 @@ def needs_torchs_backward(grad: Tensor) -> bool:
     return torch.is_grad_enabled() or mode_of(grad) in (TRANSFORMED, TORCH_ONLY)
 
 
-def only_wanted(ctx: Any, gradients: list[Any]) -> tuple[Tensor | None, ...]:
-    pairs = zip(gradients, ctx.needs_input_grad, strict=True)
-    return tuple(gradient if is_wanted else None for gradient, is_wanted in pairs)
+def _torch_linear(x: Tensor, matrix: Tensor, bias: Any, x_terms: int, y_terms: int) -> Tensor:
+    return split(torch.nn.functional.linear(join(x, x_terms), matrix, bias), y_terms)
 
 
-def _torch_linear(x: Tensor, weight: Tensor, bias: Any, x_terms: int, y_terms: int) -> Tensor:
-    return split(torch.nn.functional.linear(join(x, x_terms), weight, bias), y_terms)
+def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
+    x, matrix, _, x_terms, y_terms, _, _ = call
+    if needs_torchs_backward(grad):
+        grad = join(grad, y_terms)
+        rows = grad.flatten(0, -2)
+        return {
+            "x": "x" in wanted and split(grad @ matrix, x_terms),
+            "matrix": "matrix" in wanted and rows.t() @ join(x, x_terms).flatten(0, -2),
+            "bias": "bias" in wanted and rows.sum(0),
+        }
+    names = "x", "matrix", "bias"
+    operands = or_blank(x, grad), or_blank(matrix, grad), x_terms, y_terms
+    found = kernels.dense_backward(grad, *operands, *(name in wanted for name in names))
+    return dict(zip(names, found, strict=True))
 
 
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *terms: int) -> Any:
-        ctx.terms = terms
-        ctx.save_for_backward(x, weight)
-        return kernels.dense(x, weight, bias, *terms)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        *wanted, _, _ = ctx.needs_input_grad
-        if needs_torchs_backward(grad):
-            gradients = _differentiable_backward(grad, x, weight, *ctx.terms)
-        else:
-            gradients = kernels.dense_backward(grad, x, weight, *ctx.terms, *wanted)
-        return only_wanted(ctx, [*gradients, None, None])
-
-
-def _differentiable_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, x_terms: int, y_terms: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad, x = join(grad, y_terms), join(x, x_terms)
-    rows = grad.flatten(0, -2)
-    return split(grad @ weight, x_terms), rows.t() @ x.flatten(0, -2), rows.sum(0)
-
-
-_DENSE: Ways = Ways(
+# Only where `is_faster`. Each stack is contiguous, with its terms apart.
+own_linear = Operation(
+    "dense(Tensor x, Tensor matrix, Tensor? bias, int x_terms, int y_terms) -> Tensor",
     kernel=kernels.dense,
-    autograd=_Linear.apply,
     fallback=_torch_linear,
-    traced=composite_op(
-        "dense(Tensor x, Tensor weight, Tensor? bias, int x_terms, int y_terms) -> Tensor",
-        lambda *operands: route(_DENSE, None, *operands, in_op=True)(*operands),
-    ),
+    backward=_backward,
+    needs={"x": "matrix", "matrix": "x"},
 )

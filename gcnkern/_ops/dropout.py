@@ -6,87 +6,33 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend import devices, kernels
-from gcnkern._backend.torch_internals import is_ordinary
-from gcnkern._ops.products import map_one_by_one
-from gcnkern._ops.route import Ways, composite_op, route
+from gcnkern._backend.torch_internals import TORCH_ONLY, TRACED, TRANSFORMED, is_ordinary
+from gcnkern._ops.define import Operation, composite_op, route
 
 
 def dropout(x: Tensor, p: float, relu: bool, inplace: bool = False, in_op: bool = False) -> Any:
     """Of a strided `x`, or with `relu` of its positive part. Not both `relu` and `inplace`."""
-    if not (is_ordinary(x) and devices.is_host(x)):
-        return _torch_dropout(x, p, relu, inplace)
-    return route(_DROPOUT, None, x, in_op=in_op)(x, p, relu, inplace)
-
-
-def _torch_dropout(x: Tensor, p: float, relu: bool, inplace: bool) -> Tensor:
-    return torch.nn.functional.dropout(x.relu() if relu else x, p, True, inplace)
-
-
-def _own_dropout(x: Tensor, p: float, relu: bool, inplace: bool) -> Any:
+    mode = route(x, in_op) if is_ordinary(x) and devices.is_host(x) else TORCH_ONLY
+    if mode is TORCH_ONLY:
+        return torch.nn.functional.dropout(x.relu() if relu else x, p, True, inplace)
+    if mode is TRACED:
+        y = _traced(x, p, relu)
+        return x.copy_(y) if inplace else y
     # Seeds, checkpoints, compilers and vmap all know how to treat this op of torch's.
     key = torch.randint(2**63 - 1, (1,), device="cpu")
-    way = route(_KEYED, None, x, in_op=True)
-    if inplace and way is not _KEYED.transform and x.is_contiguous():
+    if inplace and mode is not TRANSFORMED and x.is_contiguous():
         _Overwritten.apply(x, key, p)  # first, so that x is intact if autograd refuses
         kernels.dropout_(x, key, p)
         return x
-    y = way(x, None, key, p, relu)
+    y = _rectified(x, key, p) if relu else _masked(x, None, key, p)
     return x.copy_(y) if inplace else y
 
 
-def _traced(x: Tensor, p: float, relu: bool, inplace: bool) -> Any:
-    y = _dropout_op(x, p, relu)
-    return x.copy_(y) if inplace else y
-
-
-def _keyed(x: Tensor, gate: Tensor | None, key: Tensor, p: float, relu: bool) -> Any:
-    return route(_KEYED, None, x, in_op=True)(x, gate, key, p, relu)
-
-
-def _times_mask(x: Tensor, gate: Tensor | None, key: Tensor, p: float, relu: bool) -> Any:
+def _times_mask(x: Tensor, gate: Tensor | None, key: Tensor, p: float) -> Any:
     """For the derivatives that cannot follow an autograd.Function."""
     ones = torch.ones(x.shape, dtype=kernels.accumulation_dtype(x.dtype), device=x.device)
-    gate = x if relu else gate
     passed = x if gate is None else x.masked_fill(gate <= 0, 0)
     return (passed * kernels.dropout(ones, None, key, p, False)).to(x.dtype)
-
-
-class _Keyed(torch.autograd.Function):
-    """Its derivative is itself, with the same key. A ReLU's output is the gate of its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Any, key: Tensor, p: float, relu: bool) -> Any:
-        y = kernels.dropout(x, gate, key, p, relu)
-        ctx.p = p
-        ctx.save_for_backward(y if relu else gate, key)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gate, key = ctx.saved_tensors
-        return _keyed(grad, gate, key, ctx.p, False), None, None, None, None
-
-
-class _TransformedKeyed(torch.autograd.Function):
-    @staticmethod
-    def forward(x: Tensor, gate: Any, key: Tensor, p: float, relu: bool) -> Any:
-        return kernels.dropout(x, gate, key, p, relu)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        _, gate, key, ctx.p, relu = inputs
-        ctx.save_for_backward(output if relu else gate, key)
-        ctx.save_for_forward(output if relu else gate, key)
-
-    backward = staticmethod(_Keyed.backward)
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: Any) -> Any:
-        return _Keyed.backward(ctx, tangent)[0]
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, *args: Any) -> tuple[Tensor, int]:
-        return map_one_by_one(_keyed, info.batch_size, dims, args)
 
 
 class _Overwritten(torch.autograd.Function):
@@ -95,30 +41,35 @@ class _Overwritten(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, key: Tensor, p: float) -> Tensor:
         ctx.p = p
-        ctx.save_for_backward(None, key)
+        ctx.save_for_backward(key)
         ctx.mark_dirty(x)
         return x
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _Keyed.backward(ctx, grad)[:3]
+        return _masked(grad, None, *ctx.saved_tensors, ctx.p), None, None
 
 
-_KEYED = Ways(
-    kernel=kernels.dropout,
-    autograd=_Keyed.apply,
-    transform=_TransformedKeyed.apply,
+# Its derivative is itself, with the same key. It is also zero where `gate` is not positive.
+_masked: Operation = Operation(
+    "masked(Tensor x, Tensor? gate, Tensor key, float p) -> Tensor",
+    kernel=lambda *operands: kernels.dropout(*operands, False),
     fallback=_times_mask,
+    backward=lambda grad, call, _: {"x": _masked(grad, call.gate, call.key, call.p), "gate": None},
+    needs={"x": "gate key", "gate": "gate key"},
+    jvp=lambda change, call: _masked(change.x, call.gate, call.key, call.p),
 )
-_dropout_op = composite_op(
+# A ReLU's output is the gate of its gradient.
+_rectified = Operation(
+    "rectified(Tensor x, Tensor key, float p) -> Tensor",
+    kernel=lambda x, key, p: kernels.dropout(x, None, key, p, True),
+    fallback=lambda x, key, p: _times_mask(x, x, key, p),
+    backward=lambda grad, call, _: {"x": _masked(grad, call.result, call.key, call.p)},
+    needs={"x": "result key"},
+    jvp=lambda change, call: _masked(change.x, call.result, call.key, call.p),
+)
+_traced = composite_op(
     "dropout(Tensor x, float p, bool relu) -> Tensor",
     lambda x, p, relu: dropout(x, p, relu, in_op=True),
     torch.Tag.nondeterministic_seeded,
-)
-_DROPOUT = Ways(
-    kernel=_own_dropout,
-    autograd=_own_dropout,
-    transform=_own_dropout,
-    fallback=_torch_dropout,
-    traced=_traced,
 )

@@ -40,22 +40,6 @@ class Operator(NamedTuple):
         offsets, columns, plan, _ = side = pattern.by_row
         return offsets, columns, plan, _sorted(weight, side) if by_row is None else by_row, diagonal
 
-    def save_for_backward(self, ctx: Any, *tensors: Tensor | None) -> None:
-        """Autograd must see the numbers that it differentiates, and notices edits to them."""
-        _, weight, diagonal, _, _ = ctx.operator = self
-        if weight.is_inference():  # a graph that was built in inference mode may train later
-            weight = weight.clone()
-        if diagonal is not None and diagonal.is_inference():
-            diagonal = diagonal.clone()
-        ctx.save_for_backward(weight, diagonal, *tensors)
-
-    @staticmethod
-    def saved_in(ctx: Any) -> tuple[Any, ...]:
-        """The operator that `save_for_backward` got, and then the tensors."""
-        weight, diagonal, *tensors = ctx.saved_tensors
-        pattern, _, _, by_row, by_column = ctx.operator
-        return Operator(pattern, weight, diagonal, by_row, by_column), *tensors
-
 
 def _sorted(weight: Tensor, side: Csr) -> Tensor:
     # The tensors of autograd's is_grads_batched cannot be detached, and never need to be.

@@ -6,11 +6,13 @@ P_k is Chebyshev's T_k, or with `monomial` the k-th power.
 
 from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor
 
 from gcnkern._backend.torch_internals import EAGER, mode_of
+from gcnkern._ops import repeatable
 from gcnkern._ops.operator import Operator
-from gcnkern._ops.products import spmm
+from gcnkern._ops.products import row_dots, spmm
 
 Addends = Callable[[int], Tensor]
 
@@ -49,9 +51,45 @@ def clenshaw_states(
         yield k, current
 
 
-def clenshaw(
-    operator: Operator, addend: Addends, count: int, monomial: bool, bias: Tensor | None = None
-) -> Tensor:
-    for _, state in clenshaw_states(operator, addend, count, monomial, bias):
+def multiples(coefficients: Tensor, x: Tensor) -> Addends:
+    return lambda k: (coefficients[k] * x).to(x.dtype)
+
+
+def dots(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """The dot product in the shape and dtype of `like`: one number, or one for each column."""
+    if like.dim() == 0:
+        return repeatable.total(row_dots(left, right))
+    products = (left.to(like.dtype) * right).transpose(0, -1)
+    return repeatable.total(products.reshape(like.shape[0], products.shape[1:].numel()))
+
+
+def basis(operator: Operator, x: Tensor, count: int, interleaved: bool) -> Tensor:
+    stack = list(terms(operator, x, count))
+    return torch.stack(stack, -2).movedim(-2, 0) if interleaved else torch.stack(stack)
+
+
+def clenshaw(operator: Operator, z: Tensor, bias: Tensor | None, interleaved: bool) -> Tensor:
+    addends = z.unbind()
+    return _last(clenshaw_states(operator, lambda k: addends[k], len(addends), False, bias))
+
+
+def filter(operator: Operator, x: Tensor, coefficients: Tensor, monomial: bool) -> Tensor:
+    addends, count = multiples(coefficients, x), coefficients.shape[0]
+    return _last(clenshaw_states(operator, addends, count, monomial))
+
+
+def adjoint(
+    operator: Operator, x: Tensor, partner: Tensor, coefficients: Tensor, monomial: bool
+) -> tuple[Tensor, Tensor]:
+    total, found = torch.zeros_like(x), coefficients.new_empty((0, *coefficients.shape[1:]))
+    for k, term in enumerate(terms(operator, x, coefficients.shape[0], monomial)):
+        total = torch.addcmul(total, coefficients[k], term)
+        # One growing tensor: a small one kept for each term would pin the freed terms in the heap.
+        found = torch.cat([found, dots(term, partner, coefficients[k]).unsqueeze(0)])
+    return total.to(x.dtype), found
+
+
+def _last(states: Iterator[tuple[int, Tensor]]) -> Tensor:
+    for _, state in states:
         total = state
     return total

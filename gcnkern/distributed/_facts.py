@@ -15,8 +15,8 @@ from torch import Tensor
 from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import bare_weights, pytree
 from gcnkern._checks import as_real_tensor
-from gcnkern._graph import cache, reuse
-from gcnkern._graph.graph import Graph, own_operator
+from gcnkern._graph import reuse
+from gcnkern._graph.matrix import Matrix
 from gcnkern._ops.bases import read_basis
 from gcnkern.distributed._ranks import Facts
 
@@ -31,27 +31,28 @@ def read_arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> tupl
     (name, _), *others = bound.arguments.items()
     x = bound.arguments.get("x")
     if isinstance(x, Tensor) and x.layout is not torch.strided and "layer" in bound.arguments:
-        reuse.graph_of_sparse(x, "x")  # a layer would check its indices only after an exchange
+        reuse.of_sparse(x, "x")  # a layer would check its indices only after an exchange
     return name, dict(others)
 
 
-def of_call(graph: Graph, arguments: dict[str, Any], trains: bool) -> Facts:
+def of_call(graph: Matrix, arguments: dict[str, Any], trains: bool) -> Facts:
     """The function has already accepted `arguments`."""
-    own, given = own_operator(graph).weight, arguments.get("edge_weight")
+    own, given = graph.own.weight, arguments.get("edge_weight")
     facts = {
         "whether gradients are enabled": trains,
-        "the graph's normaliser": graph._kind,
-        "whether there is an edge_weight": graph._weighted or given is not None,
+        "the graph's normaliser": graph.kind,
+        "whether there is an edge_weight": graph.is_weighted or given is not None,
         "whether the graph's own weights require gradients": trains and own.requires_grad,
         "the graph's dtype and device type": (graph.dtype, graph.device.type),
-        "whether the graph's weights are fixed": graph._is_fixed and given is None,
+        "whether the graph's weights are fixed": graph.is_fixed and given is None,
         "whether a dispatch mode is active": not devices.has_values(own),
     }
     layer = arguments.get("layer")
     for name, value in arguments.items():
         facts |= _of_layer(value) if name == "layer" else _of_argument(name, value, layer)
         facts[f"whether {name} requires gradients"] = trains and _learns(value)
-    return facts | {"the earlier uses of the graph": [key[:-1] for key in cache.contents(graph)]}
+    uses = [(compute.__name__, options) for compute, options, _ in graph.derived]
+    return facts | {"the earlier uses of the graph": uses}
 
 
 def _of_argument(name: str, value: Any, layer: Any) -> Facts:

@@ -12,8 +12,7 @@ from torch import Tensor
 from gcnkern import _checks
 from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import TORCH_ONLY, TRANSFORMED, is_tracing, mode_of
-from gcnkern._graph import cache
-from gcnkern._graph.graph import Graph, graph_over
+from gcnkern._graph.graph import Graph, graph_over, matrix_of
 from gcnkern._graph.proxy import GraphProxy
 from gcnkern.distributed import _boundaries, _facts, _layout
 from gcnkern.distributed._pattern import RankRows, Shard
@@ -99,9 +98,9 @@ class ShardedGraph(GraphProxy):
         return self._holding(self._local.to(*args, **kwargs))
 
     def __repr__(self) -> str:
-        local, rank = self._local, self._ranks.rank
-        pattern: Any = local._pattern
-        kind = local._kind or ("weighted" if local._weighted else "unweighted")
+        local, rank = matrix_of(self._local), self._ranks.rank
+        pattern: Any = local.pattern
+        kind = local.kind or ("weighted" if local.is_weighted else "unweighted")
         return (
             f"ShardedGraph(shape={self.shape}, rank={rank},"
             f" nodes={self._boundaries[rank]}:{self._boundaries[rank + 1]},"
@@ -133,20 +132,20 @@ class ShardedGraph(GraphProxy):
         local, arguments, trains = self._local, dict[str, Any](), torch.is_grad_enabled()
         try:
             with self._ranks.together(
-                function.__name__, lambda: _facts.of_call(local, arguments, trains)
+                function.__name__, lambda: _facts.of_call(matrix_of(local), arguments, trains)
             ) as facts:
                 self._ranks.check_carries(self.device, "the graph")
                 facts["the graph (numbered as they were built)"] = self._serial
                 name, arguments = _facts.read_arguments(function, args, kwargs)
                 result = function(**arguments, **{name: local})
         except Exception:
-            cache.forget_derived(local)  # the ranks that did not fail may have got further
+            matrix_of(local).derived.clear()  # the ranks that did not fail may have got further
             raise
         return self._holding(result) if isinstance(result, Graph) else result
 
     def _check_mode(self) -> None:
         """The ranks cannot even compare their calls in these modes, so each raises by itself."""
-        anchor = self._local._pattern.by_row.order
+        anchor = matrix_of(self._local).pattern.by_row.order
         if is_tracing():
             mode = "torch.export, ONNX export or torch.jit.trace"
         elif mode_of(anchor) in (TRANSFORMED, TORCH_ONLY):

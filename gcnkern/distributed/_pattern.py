@@ -17,7 +17,6 @@ from gcnkern._graph.differentiable import nonzero_degrees
 from gcnkern._ops import products
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
-from gcnkern._ops.products import Step
 from gcnkern._ops.stepwise import growth
 from gcnkern.distributed._layout import Blocks, Routes
 from gcnkern.distributed._ranks import Ranks
@@ -28,6 +27,19 @@ class Shard(NamedTuple):
     first_node: int
     blocks: Blocks
     routes: Routes
+
+
+class Step(NamedTuple):
+    """The terms of `products.spmm`."""
+
+    x: Tensor
+    p: Tensor | None = None
+    q: Tensor | None = None
+    bias: Tensor | None = None
+    alpha: float = 1.0
+    beta: float = 1.0
+    gamma: float = 1.0
+    mean: bool = False
 
 
 class _Side(NamedTuple):
@@ -77,7 +89,7 @@ class RankRows(Pattern):
 
     def spmm(self, operator: Operator, x: Tensor, *terms: Any) -> Tensor:
         _refuse_batched_gradient(x)
-        return _Spmm.apply(operator, operator.weight, operator.diagonal, x, *terms)  # type: ignore[no-any-return]
+        return _step(operator, Step(x, *terms))
 
     def basis(self, operator: Operator, x: Tensor, count: int, interleaved: bool) -> Tensor:
         """Writes each Chebyshev term straight into the stack. The caller sees to the gradients."""
@@ -95,9 +107,11 @@ class RankRows(Pattern):
         return stack
 
     def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
-        if self.is_transposed:
-            return _Sddmm.apply(self.t(), right, left)  # type: ignore[no-any-return]
-        return _Sddmm.apply(self, left, right)  # type: ignore[no-any-return]
+        left, right = (right, left) if self.is_transposed else (left, right)
+        blocks, halo = self.shard.blocks, _fetch_halo(self.shard, right)
+        near = products.sddmm(blocks.inner, left, right)
+        far = products.sddmm(blocks.outer, left.index_select(-2, blocks.importers), halo())
+        return _interleave(blocks, near, far)
 
     def largest(self, parts: list[Tensor], least: float) -> Tensor:
         ranks, own_largest = self.shard.ranks, super().largest(parts, least)
@@ -117,30 +131,6 @@ class RankRows(Pattern):
 
     def explain_width(self, nodes: int) -> str:
         return f"this rank owns {self.shape[0]}; pass only the rows of its own nodes"
-
-
-class _Spmm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operator: Any, weight: Any, diagonal: Any, *terms: Any) -> Tensor:
-        step = Step(*terms)
-        products.Spmm.save(ctx, operator, step)
-        return _step(operator, step)
-
-    backward = staticmethod(products.Spmm.backward)
-
-
-class _Sddmm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, pattern: RankRows, left: Tensor, right: Tensor) -> Tensor:
-        blocks = pattern.shard.blocks
-        halo = _fetch_halo(pattern.shard, right)
-        near = products.sddmm(blocks.inner, left, right)
-        far = products.sddmm(blocks.outer, left.index_select(-2, blocks.importers), halo())
-        dots = _interleave(blocks, near, far)
-        products.Sddmm.setup_context(ctx, (pattern, left, right), dots)
-        return dots
-
-    backward = staticmethod(products.Sddmm.backward)
 
 
 class _SumOverRanks(torch.autograd.Function):

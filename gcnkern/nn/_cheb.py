@@ -105,21 +105,23 @@ def cheb_forward(
     x, weights = _features.read_features(layer, x, linears)
     graph, _ = read_graph(layer, x, edge_index, edge_weight, "scaled_laplacian")
 
+    fused_bias = None if len(linears) == 1 else _features.fusable(bias, weights)
     if len(linears) == 1:
-        out = _with_bias(linears[0](x) if weights is None else _features.project(x, *weights), bias)
+        out = linears[0](x) if weights is None else _features.project(x, *weights)
     else:
         operator = scaled_laplacian_for(layer, graph, x, batch, lambda_max)
         if weights is None:
-            out = _with_bias(_term_by_term(operator, x, linears), bias)
+            out = _term_by_term(operator, x, linears)
         elif x.layout is torch.strided:
-            out = convolve(operator, x, weights, bias, 0)
+            out = convolve(operator, x, weights, fused_bias, 0)
         else:
-            out = sum_of_terms(
-                operator, _features.project(x, torch.cat(weights)), bias, len(weights)
-            )
+            projected = _features.project(x, torch.cat(weights))
+            out = sum_of_terms(operator, projected, fused_bias, len(weights))
 
     if _features.is_autocasting(x):
-        out = _features.autocast_result(out, x, bias)
+        out = out.to(_features.autocast_dtype(x, bias))
+    if bias is not fused_bias:
+        out = out + bias
     return _features.restore_node_dim(layer, out)
 
 
@@ -130,7 +132,3 @@ def _term_by_term(operator: Operator, x: Tensor, linears: list[torch.nn.Module])
     for linear, term in zip(linears[1:], terms[1:], strict=True):
         out = out + linear(term)
     return out
-
-
-def _with_bias(out: Tensor, bias: Tensor | None) -> Tensor:
-    return out if bias is None else out + bias

@@ -11,12 +11,13 @@ from torch import Tensor
 from gcnkern import _checks
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._graph import cache, operators
+from gcnkern._graph import operators
 from gcnkern._graph.differentiable import rescale
-from gcnkern._graph.graph import Graph, operator_in
+from gcnkern._graph.matrix import Matrix
 from gcnkern._ops import products
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import build_pattern
+from gcnkern.nn import _given_laplacian
 from gcnkern.nn._features import Layer
 
 
@@ -29,24 +30,24 @@ class ChebLayer(Layer, Protocol):
 
 
 def scaled_laplacian_for(
-    layer: ChebLayer, graph: Graph, x: Tensor, batch: Tensor | None, lambda_max: Any
+    layer: ChebLayer, graph: Matrix, x: Tensor, batch: Tensor | None, lambda_max: Any
 ) -> Operator:
     dtype = accumulation_dtype(x.dtype)
-    if graph._kind is None:
+    if graph.kind is None:
         given = None if lambda_max is None else _read_lambda_max(lambda_max, batch, graph, dtype)
         bound = "none" if isinstance(given, Tensor) else given or "entry"
         options = dtype, layer.normalization, bound, True
-        operator = cache.derived(graph, operators.laplacian, *options)
+        operator = graph.derive(operators.laplacian, *options)
         if isinstance(given, Tensor):
             operator = rescale(operator, given, per_node=given.dim() == 1)
     elif lambda_max is None:
-        operator = operator_in(graph, dtype)
+        operator = graph.derive(_given_laplacian.checked, dtype, layer.normalization)
     else:
         raise ValueError("lambda_max was given, but the graph is already a scaled_laplacian")
     return operator if layer.flow == "source_to_target" else operator.t()
 
 
-def _read_lambda_max(value: Any, batch: Any, graph: Graph, dtype: torch.dtype) -> float | Tensor:
+def _read_lambda_max(value: Any, batch: Any, graph: Matrix, dtype: torch.dtype) -> float | Tensor:
     """A number, a tensor with no dimensions, or a vector with a value for each node."""
     given = operators.check_lambda_max(value, graph, dtype)
     if not isinstance(given, Tensor):
@@ -58,8 +59,8 @@ def _read_lambda_max(value: Any, batch: Any, graph: Graph, dtype: torch.dtype) -
     return given.reshape(())
 
 
-def _per_node(lambda_max: Tensor, batch: Any, graph: Graph) -> Tensor:
-    nodes, graphs = graph.shape[0], lambda_max.numel()
+def _per_node(lambda_max: Tensor, batch: Any, graph: Matrix) -> Tensor:
+    nodes, graphs = graph.pattern.shape[0], lambda_max.numel()
     if batch is None:
         raise ValueError(f"lambda_max has {graphs} values, so batch must name each node's graph")
     _checks.check_tensor(batch, "batch")

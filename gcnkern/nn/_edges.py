@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gcnkern._graph import reuse
-from gcnkern._graph.graph import Graph
+from gcnkern._graph.graph import Graph, matrix_of
+from gcnkern._graph.matrix import Matrix
 
 
 class Directed(Protocol):
@@ -29,33 +30,33 @@ def read_graph(
     edge_weight: Any,
     own_kind: str | None,
     applies: bool = True,
-) -> tuple[Graph, Form]:
+) -> tuple[Matrix, Form]:
     """`own_kind` is the normaliser whose result the layer takes as it stands.
 
     If the graph `applies` to `x`, the two are checked against each other.
     """
     form = Form.EDGES
     if isinstance(edge_index, Graph):
-        graph = edge_index
+        graph = matrix_of(edge_index)
         _check_given_graph(layer, graph, edge_weight, own_kind)
     elif isinstance(edge_index, Tensor) and edge_index.layout is not torch.strided:
         _check_flow_of_matrix(layer)
-        graph, form = reuse.graph_of_sparse(edge_index, "edge_index"), Form.MATRIX
+        graph, form = reuse.of_sparse(edge_index, "edge_index"), Form.MATRIX
     elif not isinstance(edge_index, Tensor) and hasattr(edge_index, "sparse_sizes"):
         _check_flow_of_matrix(layer)
         # Only the layers that normalise use its values.
-        graph = reuse.graph_of_sparse_tensor(edge_index, "edge_index", own_kind is not None)
+        graph = reuse.of_sparse_tensor(edge_index, "edge_index", own_kind is not None)
         form = Form.TORCH_SPARSE
     else:
         nodes = x.shape[-2]
-        graph = reuse.graph_of_edges(edge_index, (nodes, nodes), own_kind == "scaled_laplacian")
+        graph = reuse.of_edges(edge_index, (nodes, nodes), own_kind == "scaled_laplacian")
         applies = applies and edge_index.device != x.device  # its size is that of x already
     if edge_weight is not None and form is Form.EDGES:
-        graph = reuse.with_weight(graph, edge_weight, "edge_weight")
+        graph = graph.with_weight(edge_weight, "edge_weight")
     if applies:
         if own_kind == "scaled_laplacian":
-            graph._check_square("ChebConv")
-        graph._check_applies_to(x, reverse=layer.flow != "source_to_target")
+            graph.check_square("ChebConv")
+        graph.check_applies_to(x, reverse=layer.flow != "source_to_target")
     return graph, form
 
 
@@ -68,12 +69,12 @@ def _check_flow_of_matrix(layer: Directed) -> None:
 
 
 def _check_given_graph(
-    layer: Directed, graph: Graph, edge_weight: Any, own_kind: str | None
+    layer: Directed, graph: Matrix, edge_weight: Any, own_kind: str | None
 ) -> None:
-    if graph._kind not in (None, own_kind):
+    if graph.kind not in (None, own_kind):
         raise ValueError(
-            f"the graph is the result of {graph._kind}, but {type(layer).__name__} takes the"
+            f"the graph is the result of {graph.kind}, but {type(layer).__name__} takes the"
             " original graph" + (f" or the result of {own_kind}" if own_kind else "")
         )
-    if graph._weighted and edge_weight is not None:
+    if graph.is_weighted and edge_weight is not None:
         raise ValueError("edge_weight was given, but the Graph already has weights")

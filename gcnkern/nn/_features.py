@@ -9,8 +9,7 @@ from torch import Tensor
 from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import bare_weights, is_any_autocast_enabled
-from gcnkern._graph.graph import operator_in
-from gcnkern._graph.reuse import graph_of_sparse
+from gcnkern._graph import reuse
 from gcnkern._ops import dense, products
 from gcnkern.nn._linear import LazyLinear, is_lazy
 
@@ -79,20 +78,27 @@ def is_autocasting(x: Tensor) -> bool:
     return is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
-def autocast_result(out: Tensor, x: Tensor, *operands: Tensor | None) -> Tensor:
+def autocast_dtype(x: Tensor, *operands: Tensor | None) -> torch.dtype:
     """PyG's dtype under autocast: that of its dense product, promoted by what it meets later."""
     dtype = x.dtype if x.dtype is torch.float64 else torch.get_autocast_dtype(x.device.type)
     for operand in operands:
         if operand is not None:
             dtype = torch.promote_types(dtype, operand.dtype)
-    return out.to(dtype)
+    return dtype
+
+
+def fusable(bias: Tensor | None, weights: list[Tensor] | None) -> Tensor | None:
+    """The bias if a kernel can add it, and otherwise None: the caller must."""
+    if bias is None or weights is None or not dense.is_plain_bias(bias, weights[0]):
+        return None
+    return None if is_autocasting(bias) and dense.may_overflow(bias) else bias
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, through the sparse product if `x` is sparse."""
     if x.layout is torch.strided:
         return dense.linear(x, weight, bias)
-    operator = operator_in(graph_of_sparse(x, "x"), accumulation_dtype(weight.dtype))
+    operator = reuse.of_sparse(x, "x").operator_in(accumulation_dtype(weight.dtype))
     return products.spmm(operator, weight.t(), bias=products.as_bias(bias, weight))
 
 

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._graph import cache, operators
+from gcnkern._graph import operators
 from gcnkern._graph.formula import LoopRule
-from gcnkern._graph.graph import Graph, operator_in, own_operator
+from gcnkern._graph.graph import Graph
+from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops.convolution import convolve, sum_of_terms
+from gcnkern._ops.dense import may_overflow
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
 from gcnkern.nn._cached import CachedGraph
@@ -105,8 +107,8 @@ class _GCNLayer(_features.Layer, Protocol):
     def lin(self) -> torch.nn.Module: ...
     @property
     def bias(self) -> Tensor | None: ...
-    def _cached_for(self, x: Tensor, edge_index: Any, edge_weight: Any) -> Graph | None: ...
-    def _offer_to_cache(self, graph: Graph, rule: LoopRule, x: Tensor) -> None: ...
+    def _cached_for(self, x: Tensor, edge_index: Any, edge_weight: Any) -> Matrix | None: ...
+    def _offer_to_cache(self, graph: Matrix, rule: LoopRule, x: Tensor) -> None: ...
 
 
 @takes_proxy
@@ -125,27 +127,33 @@ def gcn_forward(edge_index: Any, layer: _GCNLayer, x: Tensor, edge_weight: Tenso
             # Only now, so that a graph that was refused does not answer later calls.
             layer._offer_to_cache(graph, _LOOPS[form], x)
 
-    if weights is not None and x.layout is torch.strided:
-        out = convolve(operator, x, weights, bias, 1)
-    else:
-        projected = linear(x) if weights is None else _features.project(x, weights[0])
-        out = sum_of_terms(operator, projected, bias, 0)
-
+    dtype = None
     if _features.is_autocasting(x):
-        if not graph._weighted:
+        if not graph.is_weighted:
             scales = x if layer.normalize else None
         else:
-            scales = own_operator(graph).weight if edge_weight is None else edge_weight
-        out = _features.autocast_result(out, x, scales, bias)
+            scales = graph.own.weight if edge_weight is None else edge_weight
+        dtype = _features.autocast_dtype(x, scales, bias)
+
+    fused_bias = _features.fusable(bias, weights)
+    if weights is not None and x.layout is torch.strided and not (dtype and may_overflow(x)):
+        out = convolve(operator, x, weights, fused_bias, 1)
+    else:
+        projected = linear(x) if weights is None else _features.project(x, weights[0])
+        # A sum that is to be float32 must not pass through float16.
+        out = sum_of_terms(operator, projected.to(dtype or projected.dtype), fused_bias, 0)
+    out = out if dtype is None else out.to(dtype)
+    if bias is not fused_bias:
+        out = out + bias
     return _features.restore_node_dim(layer, out)
 
 
-def _propagation(layer: _GCNLayer, graph: Graph, loops: LoopRule, x: Tensor) -> Operator:
+def _propagation(layer: _GCNLayer, graph: Matrix, loops: LoopRule, x: Tensor) -> Operator:
     dtype, reverse = accumulation_dtype(x.dtype), layer.flow != "source_to_target"
-    if graph._kind is not None or not layer.normalize:
-        operator = operator_in(graph, dtype)
+    if graph.kind is not None or not layer.normalize:
+        operator = graph.operator_in(dtype)
         return operator.t() if reverse else operator
     # PyG drops `improved` on an unweighted edge list, and checkpoints depend on that.
-    loop_weight = 2.0 if layer.improved and (graph._weighted or loops != "keep") else 1.0
+    loop_weight = 2.0 if layer.improved and (graph.is_weighted or loops != "keep") else 1.0
     rule = loops if layer.add_self_loops else "none"
-    return cache.derived(graph, operators.gcn, dtype, rule, loop_weight, reverse)
+    return graph.derive(operators.gcn, dtype, rule, loop_weight, reverse)

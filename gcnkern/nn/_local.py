@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._graph.graph import Graph, check_graph
+from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern._ops import products
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern, build_pattern
@@ -123,10 +123,10 @@ class LocallyConnected(Structured):
 
 def _neighbourhoods(graph: Graph, threshold: float) -> Tensor:
     """An edge list sorted by receiver and then sender, with one loop at each node."""
-    check_graph(graph, "graph")
-    graph._check_square("LocallyConnected")
-    if graph._kind in ("laplacian", "scaled_laplacian"):
-        raise ValueError(f"LocallyConnected needs an adjacency, but graph is a {graph._kind}")
+    given = matrix_of(graph)
+    given.check_square("LocallyConnected")
+    if given.kind in ("laplacian", "scaled_laplacian"):
+        raise ValueError(f"LocallyConnected needs an adjacency, but graph is a {given.kind}")
     if not isinstance(threshold, numbers.Real) or isinstance(threshold, bool):
         raise TypeError(f"threshold must be a number, got {threshold!r}")
     if not threshold >= 0:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gcnkern._backend.torch_internals import bare_weights
 from gcnkern._graph.graph import Graph
-from gcnkern._ops import products, reductions
+from gcnkern._ops import dense, products, reductions
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
 from gcnkern.nn._conv import Conv
@@ -112,7 +112,7 @@ class SAGEConv(Conv):
         messages = self._transform(self.lin, sent).relu() if self.project else sent
         out = self._combine(operator, messages, root, bipartite=source is not target)
         if _features.is_autocasting(sent):
-            out = _features.autocast_result(out, sent)
+            out = out.to(_features.autocast_dtype(sent))
         if self.normalize:
             out = torch.nn.functional.normalize(out, dim=-1)
         return _features.restore_node_dim(self, out)
@@ -125,14 +125,17 @@ class SAGEConv(Conv):
         own = None if root is None else self._transform(self.lin_r, root)
         # The two products commute, so the sparse one can run at the narrower width. A bipartite
         # graph is usually a sample with few targets, where summing first saves more.
+        narrows = not bipartite and self.out_channels < messages.shape[-1]
         if (
             is_linear
             and bare_weights([linear], self._linear_forward, True)
             and (
                 messages.layout is not torch.strided
-                or (not bipartite and linear.weight.shape[0] < messages.shape[-1])
+                or (narrows and not dense.may_overflow(messages))
             )
         ):
+            if messages.layout is torch.strided and self._would_not_save(root):
+                messages = messages.clone()
             projected = _features.project(messages, linear.weight)
             bias = products.as_bias(linear.bias, projected)
             if own is not None and not bipartite and own.dtype is projected.dtype:
@@ -142,6 +145,12 @@ class SAGEConv(Conv):
             aggregate = reductions.reduce(operator, _features.as_dense(messages), reduce)
             out = self._transform(linear, aggregate)
         return out if own is None else out + own
+
+    def _would_not_save(self, root: Tensor | None) -> bool:
+        """Whether lin_l would save an `x` that PyG's layer leaves its caller free to edit."""
+        if not torch.is_grad_enabled() or self.project or not self.lin_l.weight.requires_grad:
+            return False
+        return root is None or not all(one.requires_grad for one in self.lin_r.parameters())
 
     def _transform(self, linear: Any, x: Tensor) -> Any:
         if bare_weights([linear], self._linear_forward, True):

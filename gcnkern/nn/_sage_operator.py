@@ -7,9 +7,9 @@ from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._checks import check_integer
-from gcnkern._graph import cache, reuse
+from gcnkern._graph import reuse
 from gcnkern._graph.differentiable import edge_factors
-from gcnkern._graph.graph import Graph, operator_in
+from gcnkern._graph.matrix import Matrix
 from gcnkern._ops.operator import Operator
 from gcnkern.nn._edges import read_graph
 from gcnkern.nn._features import Layer
@@ -22,36 +22,37 @@ def sage_operator(
     is_coo = isinstance(edge_index, Tensor) and edge_index.layout is torch.sparse_coo
     if is_coo and not edge_index.is_coalesced():
         if aggr == "mean":
-            return cache.derived(graph, _counting_duplicates_once, dtype)
+            return graph.derive(_counting_duplicates_once, dtype)
         if aggr in ("max", "min"):  # duplicates are one entry; their indices are now checked
             graph = _read_graph(layer, pair, sent, edge_index.coalesce(), size)
-    operator = operator_in(graph, dtype)
+    operator = graph.operator_in(dtype)
     return operator if layer.flow == "source_to_target" else operator.t()
 
 
 def _read_graph(
     layer: Layer, pair: tuple[Any, Any], sent: Tensor, edge_index: Any, size: Any
-) -> Graph:
+) -> Matrix:
     sizes = _read_size(size)
     if isinstance(edge_index, Tensor) and edge_index.layout is torch.strided:
         if size is None and hasattr(edge_index, "num_rows"):  # PyG's EdgeIndex may know its size
             sizes = list(edge_index.sparse_size())  # type: ignore[attr-defined]
         _, targets = (_count_nodes(layer, pair[end], sizes[end], end) for end in (0, 1))
         sources = sent.shape[-2]
-        graph = reuse.graph_of_edges(edge_index, (sources if targets is None else targets, sources))
+        graph = reuse.of_edges(edge_index, (sources if targets is None else targets, sources))
     else:
         graph, _ = read_graph(layer, sent, edge_index, None, None, applies=False)
-        targets, sources = graph.shape
+        targets, sources = graph.pattern.shape
         if sizes[0] not in (None, sources) or sizes[1] not in (None, targets):
             raise ValueError(
                 f"size is {size}, but the graph has {sources} source and {targets} target nodes"
             )
-    if layer.flow != "source_to_target" and graph.shape[0] != graph.shape[1]:
+    rows, columns = graph.pattern.shape
+    if layer.flow != "source_to_target" and rows != columns:
         raise ValueError(
-            f"flow={layer.flow!r} needs as many source as target nodes, got {graph.shape[1]} and"
-            f" {graph.shape[0]}; reverse the edges instead"
+            f"flow={layer.flow!r} needs as many source as target nodes, got {columns} and"
+            f" {rows}; reverse the edges instead"
         )
-    graph._check_applies_to(sent)
+    graph.check_applies_to(sent)
     return graph
 
 
@@ -80,9 +81,9 @@ def _count_nodes(layer: Layer, x: Any, size: int | None, end: int) -> int | None
     return nodes
 
 
-def _counting_duplicates_once(graph: Graph, dtype: torch.dtype) -> Operator:
+def _counting_duplicates_once(graph: Matrix, dtype: torch.dtype) -> Operator:
     """The mean divides by a row's entries, but the duplicates in a COO matrix are one entry."""
-    pattern, weight, _, _, _ = operator_in(graph, dtype)
+    pattern, weight, _, _, _ = graph.operator_in(dtype)
     rows, columns = (index.long() for index in pattern.edges())
     places, order = (rows * pattern.shape[1] + columns).sort()
     is_new = places.diff(prepend=places[:1] - 1) != 0

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gcnkern import _checks
+from gcnkern import _cache, _checks
 from gcnkern._backend import devices
-from gcnkern._graph import cache
 from gcnkern._ops.pattern import Pattern
 
 
@@ -35,7 +34,7 @@ class Structured(torch.nn.Module):
         if not devices.has_values(structure):
             return self._prepare_unread(structure, name)
         stamp = structure.device, devices.stream_of(structure)
-        return cache.recall((self, structure), stamp, (structure,), self._prepare, structure, name)
+        return _cache.recall((self, structure), stamp, (structure,), self._prepare, structure, name)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         key = prefix + self._buffer_name

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gcnkern import _cache
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import version_of
-from gcnkern._graph import cache, reuse, sparse_input
-from gcnkern._graph.graph import Graph, make_graph, operator_in
+from gcnkern._graph import reuse, sparse_input
+from gcnkern._graph.matrix import Matrix
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Ends, prepare
 from gcnkern.pyg._call import Call
@@ -31,7 +32,7 @@ def of_list(
     """`shape` counts receivers and senders. With `reverse`, row 1 of `edges` sends."""
     shape, data = shape[::-1] if reverse else shape, plain(edges)
     if call.origin_of(edges) is edges:
-        graph = reuse.graph_of_edges(edges, shape)
+        graph = reuse.of_edges(edges, shape)
     else:
         arguments = call, edges, None, (data,), lambda: data, shape
         if devices.is_host(data) or data.is_inference() or edges.is_inference():
@@ -39,7 +40,7 @@ def of_list(
         else:  # comparing waits for the GPU, so once serves all hops
             stamp = shape, version_of(data), version_of(edges), data.data_ptr()
             stamp_on_stream = stamp, devices.stream_of(data)
-            graph = cache.recall((edges, of_list), stamp_on_stream, (), _by_contents, *arguments)
+            graph = _cache.recall((edges, of_list), stamp_on_stream, (), _by_contents, *arguments)
     operator = _weighted(call, graph, weight, x)
     return operator.t() if reverse else operator
 
@@ -80,25 +81,25 @@ def _by_contents(
     indices: Sequence[Tensor],
     ends: Callable[[], Ends],
     shape: Shape,
-) -> Graph:
+) -> Matrix:
     """Kept with the caller's graph, for each class of layer, as each derives its own edges."""
     trains, like = torch.is_grad_enabled(), indices[0]
-    return cache.recall(
+    return _cache.recall(
         (call.origin_of(edges), type(call.layer)),
         (layout, len(indices), shape, like.device, devices.stream_of(like)),
         indices,
-        lambda: make_graph(prepare(ends(), shape, "edge_index", trains), None, False, None, True),
+        lambda: Matrix(prepare(ends(), shape, "edge_index", trains), is_fixed=True),
     )
 
 
-def _weighted(call: Call, graph: Graph, weight: Tensor | None, x: Tensor) -> Operator:
+def _weighted(call: Call, graph: Matrix, weight: Tensor | None, x: Tensor) -> Operator:
     dtype = accumulation_dtype(x.dtype)
     if weight is not None:
         if weight.requires_grad or weight.shape[0] < _FEWEST_KEPT or not devices.is_host(weight):
-            return Operator(graph._pattern, weight.to(dtype))
+            return Operator(graph.pattern, weight.to(dtype))
         # Each call brings a new tensor, so the layer's class stands in as its owner.
-        graph = reuse.with_weight(graph, weight, "edge_weight", type(call.layer))
-    return operator_in(graph, dtype)
+        graph = graph.with_weight(weight, "edge_weight", type(call.layer))
+    return graph.operator_in(dtype)
 
 
 def _is_same_memory(row: Tensor, index: Tensor) -> bool:

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch_geometric import EdgeIndex, utils
 from torch_geometric.nn.conv import gcn_conv
 
+from gcnkern import _cache
 from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import any_requires_grad, is_any_autocast_enabled, version_of
 from gcnkern._checks import PLAIN_TENSORS
-from gcnkern._graph import cache, sparse_input
+from gcnkern._graph import sparse_input
 from gcnkern._ops.operator import Operator
 from gcnkern.pyg import _obstacles, _operators, _propagate
 from gcnkern.pyg._call import Call, call_for_kernels, current
@@ -35,7 +36,7 @@ def gcn_norm(edge_index: Any, edge_weight: Any = None, *args: Any, **kwargs: Any
 
     stamp = evidence[0], args, tuple(kwargs.items()), torch.get_default_dtype()
     owners = edge_index, type(call.layer), gcn_norm
-    edges, weight = cache.recall(owners, stamp, evidence[1], build)
+    edges, weight = _cache.recall(owners, stamp, evidence[1], build)
     # Copies, since a layer may edit or keep what it gets.
     return (
         edge_index if edges is None else edges.clone(),

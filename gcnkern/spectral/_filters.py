@@ -12,7 +12,7 @@ from torch import Tensor
 from gcnkern import _checks
 from gcnkern._backend.devices import is_free_to_read
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._graph.graph import Graph, own_operator
+from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern.spectral._eigen.components import lowest_pairs
 from gcnkern.spectral._lambda_max import read_laplacian
 from gcnkern.spectral._symmetrize import first_asymmetry, with_mirror_image
@@ -111,12 +111,13 @@ def chebyshev_coefficients(
 
 def _symmetric_matrix(laplacian: Graph) -> scipy.sparse.csr_array:
     matrix = read_laplacian(laplacian, "FourierBasis")
-    if laplacian._kind not in (None, "laplacian"):
+    given = matrix_of(laplacian)
+    if given.kind not in (None, "laplacian"):
         raise ValueError(
-            f"laplacian is the result of {laplacian._kind}, whose eigenvalues are not the graph's"
+            f"laplacian is the result of {given.kind}, whose eigenvalues are not the graph's"
             " frequencies; pass gcnkern.laplacian(graph)"
         )
-    if torch.is_grad_enabled() and own_operator(laplacian).weight.requires_grad:
+    if torch.is_grad_enabled() and given.own.weight.requires_grad:
         raise ValueError(
             "laplacian's weights require gradients, which a FourierBasis does not pass on; build"
             " it under torch.no_grad(), or learn the weights through chebyshev_filter"

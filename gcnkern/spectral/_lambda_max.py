@@ -4,7 +4,7 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse import csr_array
 
-from gcnkern._graph.graph import Graph, check_graph
+from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern.spectral._eigen.products import PADDING, upper_estimate
 from gcnkern.spectral._symmetrize import similar_symmetric
 
@@ -35,16 +35,16 @@ def lambda_max(laplacian: Graph) -> float:
 
 
 def read_laplacian(laplacian: Graph, user: str) -> csr_array:
-    check_graph(laplacian, "laplacian")
-    laplacian._check_square(user)
+    given = matrix_of(laplacian, "laplacian")
+    given.check_square(user)
     matrix = laplacian.to_scipy().astype(np.float64)
     matrix.eliminate_zeros()
     if not np.isfinite(matrix.data).all():
         bad = matrix.data[~np.isfinite(matrix.data)][0]
         raise ValueError(f"laplacian holds {bad}, so it has no eigenvalues")
-    if laplacian._kind is None and matrix.nnz:
+    if given.kind is None and matrix.nnz:
         has_diagonal = matrix.diagonal().any()
-        if not has_diagonal or not laplacian._weighted:
+        if not has_diagonal or not given.is_weighted:
             raise ValueError(
                 f"laplacian is an adjacency matrix, {laplacian}; pass gcnkern.laplacian(graph)"
             )
@@ -69,7 +69,11 @@ def _largest_if_real(matrix: csr_array) -> float:
 def _upper_bound(matrix: csr_array, laplacian: Graph) -> float:
     diagonal = matrix.diagonal()
     has_no_negative_weight = np.count_nonzero(matrix.data > 0) == len(diagonal)
-    if laplacian._kind == "laplacian" and (diagonal == 1).all() and has_no_negative_weight:
+    if (
+        matrix_of(laplacian).kind == "laplacian"
+        and (diagonal == 1).all()
+        and has_no_negative_weight
+    ):
         return 2 + 2 * _ROUNDING
     radii = abs(matrix) @ np.ones(len(diagonal))
     return float((radii - abs(diagonal) + diagonal).max() + _ROUNDING * radii.max())

@@ -467,7 +467,7 @@ def test_batch(value, error, words):
 
 def op_arguments(name, device):
     graph = path().to(device)
-    offsets, columns, plan, order = graph._operator.pattern.by_row
+    offsets, columns, plan, order = graph._matrix.own.pattern.by_row
     x = X.to(device)
     pattern = {"offsets": offsets, "columns": columns, "plan": plan}
     operator = pattern | {"values": x.new_ones(4), "diagonal": x.new_ones(3)}
@@ -480,7 +480,7 @@ def op_arguments(name, device):
         "sddmm": pattern | {"order": order, "left": x, "right": x},
         "prepare": {"edge_rows": columns, "edge_columns": columns, "rows": 3, "columns": 3}
         | {"transposes": True, "trims": True, "waits": True},
-        "normalize": {"pattern": graph._pattern.tensors(), "weight": x.new_ones(4)}
+        "normalize": {"pattern": graph._matrix.pattern.tensors(), "weight": x.new_ones(4)}
         | {"has_loops": True, "wide": False}
         | Formula("gcn", "keep", 1.0)._asdict(),
     }[name]

@@ -11,8 +11,9 @@ from gpu_answers import gpu_answers
 from layer_cases import assert_close, dense_gcn, loopless_edges, weights_for
 
 import gcnkern
-from gcnkern import ChebConv, GCNConv, Graph
-from gcnkern._graph import cache
+from gcnkern import ChebConv, GCNConv, Graph, _cache
+from gcnkern._graph.graph import matrix_of
+from gcnkern._graph.matrix import MOST_DERIVED
 
 WARM_UP_STREAM, CAPTURE_STREAM = 1, 2
 
@@ -45,7 +46,7 @@ def test_a_fixed_graph_is_not_normalised_on_each_replay(gpu, holder):
     def step():
         torch.autograd.grad(layer(x, graph).sum(), [x, *layer.parameters()])
 
-    step()
+    step(), step()  # a cached layer compares an edge list once
     eager = recorded(gpu, step)
     with capturing():
         assert recorded(gpu, step) == eager == (eager[0], 0)
@@ -54,10 +55,12 @@ def test_a_fixed_graph_is_not_normalised_on_each_replay(gpu, holder):
 def test_what_a_replay_reads_lives_as_long_as_the_graph(gpu):
     graph, x, layer = Graph.from_edge_index(loopless_edges()), torch.randn(9, 4), ChebConv(4, 4, 2)
     layer(x, graph)
-    (read,) = (weakref.ref(operator.weight_by_row) for operator in cache.contents(graph).values())
+    (read,) = (
+        weakref.ref(operator.weight_by_row) for operator in matrix_of(graph).derived.values()
+    )
     with capturing():
         layer(x, graph)
-    for step in range(2 * cache.MOST_DERIVED):
+    for step in range(2 * MOST_DERIVED):
         layer(x, graph, lambda_max=3.0 + step)
     gc.collect()
     assert read() is not None
@@ -67,13 +70,13 @@ def test_what_a_replay_reads_lives_as_long_as_the_graph(gpu):
 
 def test_what_a_capture_computes_is_not_kept(gpu):
     edges, x, layer = loopless_edges(), torch.randn(9, 4), GCNConv(4, 4, cached=True)
-    graph, before = Graph.from_edge_index(edges, num_nodes=9), set(cache.contents())
+    graph, before = Graph.from_edge_index(edges, num_nodes=9), set(_cache.entries)
     with capturing():
         layer(x, graph), layer(x, edges)
         built_inside = Graph.from_edge_index(edges, num_nodes=9)
     GCNConv(4, 4)(x, built_inside)
-    assert not cache.contents(graph) and not cache.contents(built_inside)
-    assert set(cache.contents()) <= before and layer._cached_graph is None
+    assert not matrix_of(graph).derived and not matrix_of(built_inside).derived
+    assert set(_cache.entries) <= before and layer._cached_graph is None
 
 
 @pytest.mark.parametrize("learns", [False, True])

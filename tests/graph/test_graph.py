@@ -38,7 +38,7 @@ def test_row_0_sends_and_duplicates_add(backend, dtype):
 def test_edges_keep_their_order_and_duplicates(backend):
     matrix = random_matrix(np.random.default_rng(0), (20, 20), 200, hub=40)
     graph = Graph.from_edge_index(matrix.edge_index(backend), num_nodes=20)
-    rows, columns = graph._operator.pattern.edges()
+    rows, columns = graph._matrix.own.pattern.edges()
     assert (rows.tolist(), columns.tolist()) == (matrix.rows.tolist(), matrix.columns.tolist())
 
 

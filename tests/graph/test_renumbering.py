@@ -1,13 +1,14 @@
 """A graph that is filtered often adopts a better numbering of its nodes, and nobody can tell."""
 
+import copy
 import weakref
 
 import pytest
 import torch
 
 import gcnkern
-from gcnkern import Graph
-from gcnkern._graph import cache
+from gcnkern import Graph, _cache
+from gcnkern._graph.graph import matrix_of
 
 SIDE, WIDTH, TERMS = 64, 64, 10
 
@@ -21,9 +22,14 @@ def mesh(scrambled, directed=False):
     return gcnkern.scaled_laplacian(graph, "rw", 3.0)
 
 
+def trial_of(graph):
+    operator = matrix_of(graph).own
+    entry = _cache.entries.get((id(operator.weight_by_row), id(operator.pattern.by_row.offsets)))
+    return entry and entry.result
+
+
 def is_renumbered(graph):
-    trial = cache.contents().get((id(graph),))
-    return trial is not None and trial.renumbered is not None
+    return bool(trial_of(graph) and trial_of(graph).renumbered)
 
 
 def use_often(graph, dtype=torch.float32):
@@ -36,7 +42,7 @@ def use_often(graph, dtype=torch.float32):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("learns", [False, True])
 def test_the_bits_stay(directed, dtype, learns):
-    graph = mesh(scrambled=True, directed=directed)
+    graph = mesh(scrambled=True, directed=directed).to(dtype)
     x = torch.randn(graph.shape[0], WIDTH).relu().to(dtype).requires_grad_()
     coefficients = torch.randn(TERMS, WIDTH, requires_grad=learns)
 
@@ -49,7 +55,8 @@ def test_the_bits_stay(directed, dtype, learns):
     assert not is_renumbered(graph)
     with torch.inference_mode():
         use_often(graph, dtype)
-    assert is_renumbered(graph)
+        use_often(graph.t(), dtype)
+    assert is_renumbered(graph) and is_renumbered(graph.t())
     assert all(map(torch.equal, bits(), before))
 
 
@@ -64,7 +71,7 @@ def test_second_derivatives_pass_through_it():
         return torch.autograd.grad(first.square().sum(), x)[0]
 
     assert is_renumbered(graph)
-    assert torch.equal(penalty_gradient(graph), penalty_gradient(graph.t().t()))
+    assert torch.equal(penalty_gradient(graph), penalty_gradient(copy.deepcopy(graph)))
 
 
 @pytest.mark.parametrize("edges", ["in order", "none"])
@@ -74,12 +81,12 @@ def test_a_good_numbering_is_kept(edges):
         mesh(scrambled=False) if edges == "in order" else Graph.from_edge_index(nothing, None, 5000)
     )
     use_often(graph)
-    assert cache.contents()[id(graph),].is_settled and not is_renumbered(graph)
+    assert trial_of(graph).is_settled and not is_renumbered(graph)
 
 
 def test_it_goes_with_the_graph():
     graph = mesh(scrambled=True)
     use_often(graph)
-    order = weakref.ref(cache.contents()[id(graph),].renumbered[1])
+    order = weakref.ref(trial_of(graph).renumbered[1])
     del graph
     assert order() is None

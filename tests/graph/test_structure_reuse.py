@@ -19,12 +19,11 @@ from layer_cases import (
     loopless_edges,
     weights_for,
 )
-from torch.autograd.graph import increment_version
 
-from gcnkern import ChebConv, GCNConv, Graph
+from gcnkern import ChebConv, GCNConv, Graph, _cache
 from gcnkern._backend import devices
-from gcnkern._graph import cache, operators, reuse
-from gcnkern._graph.graph import own_operator
+from gcnkern._graph import operators, reuse
+from gcnkern._graph.matrix import MOST_DERIVED
 
 
 @pytest.fixture
@@ -47,13 +46,6 @@ def work(monkeypatch):
     return counts
 
 
-@pytest.fixture(params=["contents", "version counter"])
-def judged_by(request):
-    """Runs the rule for GPUs on the CPU too."""
-    with gpu_answers() if request.param == "version counter" else contextlib.nullcontext():
-        yield
-
-
 @pytest.fixture
 def no_collector():
     gc.disable()
@@ -69,7 +61,7 @@ def assert_fresh(layer, x, edges, weight=None):
     assert_close(layer(x, edges, weight), dense_gcn(layer, x, edges, weight))
 
 
-def test_calls_layers_and_modes_share_one_pattern(device, work, judged_by):
+def test_calls_layers_and_modes_share_one_pattern(device, work):
     gcn, x, edges = problem(device)
     layers = [gcn, GCNConv(4, 2), GCNConv(4, 8, cached=True), ChebConv(4, 2, 3), ChebConv(4, 8, 2)]
     for mode in (torch.inference_mode, torch.no_grad, torch.enable_grad, torch.enable_grad):
@@ -133,9 +125,9 @@ def test_a_sweep_is_bounded_and_spares_the_weighted_graph(work):
     layer, x, edges = problem()
     weight, cheb = weights_for(edges), ChebConv(4, 4, 2)
     layer(x, edges, weight)
-    for step in range(3 * cache.MOST_DERIVED):
+    for step in range(3 * MOST_DERIVED):
         cheb(x, edges, lambda_max=1.0 + step)
-    assert len(cache.contents(reuse.graph_of_edges(edges, (9, 9)))) == cache.MOST_DERIVED
+    assert len(reuse.of_edges(edges, (9, 9)).derived) == MOST_DERIVED
     work.clear()
     cheb(x, edges, lambda_max=float(step))
     assert_fresh(layer, x, edges, weight)
@@ -164,17 +156,17 @@ EDITS = {
     "new dtype": lambda edges, new: setattr(edges, "data", new.int()),
     "set": lambda edges, new: edges.set_(new[:, :7].contiguous()),
     "resize": lambda edges, new: edges.resize_(2, 0),
-    "declared": lambda edges, new: (edges.data.copy_(new), increment_version(edges)),
 }
 UNCOUNTED_EDITS = {
     "data": lambda tensor, new: tensor.data.copy_(new),
     "numpy": lambda tensor, new: tensor.numpy().__setitem__(..., new.numpy()),
+    "dlpack": lambda tensor, new: torch.from_dlpack(tensor.__dlpack__()).copy_(new),
     "storage": lambda tensor, new: tensor.untyped_storage().copy_(new.untyped_storage()),
 }
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_edits_of_the_edges_are_seen(device, judged_by, edit):
+def test_edits_of_the_edges_are_seen(device, edit):
     layer, x, edges = problem(device)
     layer(x, edges)
     EDITS[edit](edges, loopless_edges(device=device))
@@ -182,11 +174,13 @@ def test_edits_of_the_edges_are_seen(device, judged_by, edit):
 
 
 @pytest.mark.parametrize("edit", UNCOUNTED_EDITS)
-def test_edits_that_torch_does_not_count_are_seen_on_the_cpu(edit):
-    layer, x, edges = problem()
+def test_edits_that_torch_does_not_count_are_seen(device, edit):
+    if edit == "numpy" and device.type != "cpu":
+        pytest.skip("NumPy cannot write to a GPU")
+    layer, x, edges = problem(device)
     weight = weights_for(edges)
     layer(x, edges, weight)
-    UNCOUNTED_EDITS[edit](edges, loopless_edges())
+    UNCOUNTED_EDITS[edit](edges, loopless_edges(device=device))
     assert_fresh(layer, x, edges, weight)
     UNCOUNTED_EDITS[edit](weight, weights_for(edges))
     assert_fresh(layer, x, edges, weight)
@@ -218,7 +212,7 @@ def test_edits_of_lambda_max_are_seen(device):
     assert_close(layer(x, edges, lambda_max=value), layer(x, edges.clone(), lambda_max=3.0))
 
 
-def test_edits_of_an_edge_index_object_are_seen(device, work, judged_by):
+def test_edits_of_an_edge_index_object_are_seen(device, work):
     layer, x, edges = problem(device)
     wrapped = pytest.importorskip("torch_geometric").EdgeIndex(edges)
     layer(x, wrapped), layer(x, wrapped)
@@ -249,7 +243,7 @@ def test_a_matrix_and_its_transpose_share_indices_but_not_answers(device):
     assert_close(layer(x, matrix.t()), dense.t() @ layer.lin(x))
 
 
-def test_an_edit_to_a_bad_index_raises_and_can_be_undone(device, judged_by):
+def test_an_edit_to_a_bad_index_raises_and_can_be_undone(device):
     layer, x, edges = problem(device)
     layer(x, edges)
     edges[0, 0] += 100
@@ -259,13 +253,13 @@ def test_an_edit_to_a_bad_index_raises_and_can_be_undone(device, judged_by):
     assert_fresh(layer, x, edges)
 
 
-def test_another_node_count_is_another_graph(device, judged_by):
+def test_another_node_count_is_another_graph(device):
     layer, x, edges = problem(device)
     for features in (x, torch.cat([x, x]), x):
         assert_fresh(layer, features, edges)
 
 
-def test_inference_tensors(device, work, judged_by):
+def test_inference_tensors(device, work):
     layer, x, _ = problem(device)
     with torch.inference_mode():
         edges = loopless_edges(device=device)
@@ -279,7 +273,7 @@ def test_inference_tensors(device, work, judged_by):
     assert work["patterns"] == 2 and x.grad.isfinite().all()
 
 
-def test_recycled_objects_and_addresses(device, judged_by):
+def test_recycled_objects_and_addresses(device):
     layer, x, edges = problem(device)
     identities = set()
     for _ in range(20):
@@ -291,7 +285,7 @@ def test_recycled_objects_and_addresses(device, judged_by):
     assert len(identities) < 20
 
 
-def test_backward_uses_the_graph_of_its_forward(device, judged_by):
+def test_backward_uses_the_graph_of_its_forward(device):
     layer, x, edges = problem(device)
     x.requires_grad_()
     outs = layer(x, edges), dense_gcn(layer, x, edges.clone())
@@ -329,7 +323,7 @@ def frequent_switches():
 def test_threads_share_and_churn_the_caches(device):
     layer, x, edges = problem(device)
     cheb, weight = ChebConv(4, 4, 3).to(device), weights_for(edges)
-    scales = [1.0 + step / 8 for step in range(2 * cache.MOST_DERIVED)]
+    scales = [1.0 + step / 8 for step in range(2 * MOST_DERIVED)]
     expected = {s: cheb(x, edges.clone(), weight.clone(), lambda_max=s) for s in scales}
     start = threading.Barrier(4)
 
@@ -348,34 +342,37 @@ def test_threads_share_and_churn_the_caches(device):
 
 def tensors_held(graph):
     """Weak references to a graph's tensors and to those of all that was derived from it."""
-    held = [own_operator(graph)] * graph._weighted + list(cache.contents(graph).values())
-    tensors = [*graph._pattern.tensors(), *(t for one in held for t in one[1:] if t is not None)]
+    held = [graph.own] * graph.is_weighted + list(graph.derived.values())
+    tensors = [
+        *graph.pattern.tensors(),
+        *(t for one in held for t in one[1:] if t is not None),
+    ]
     return [weakref.ref(tensor) for tensor in tensors]
 
 
 @pytest.mark.parametrize("kind, terms", [(GCNConv, ()), (ChebConv, (3,))])
 @pytest.mark.parametrize("weights", [None, "fixed", "learned"])
-def test_nothing_outlives_the_edges(device, judged_by, no_collector, kind, terms, weights):
+def test_nothing_outlives_the_edges(device, no_collector, kind, terms, weights):
     _, x, edges = problem(device)
-    layer, entries = kind(4, 4, *terms).to(device), set(cache.contents())
+    layer, entries = kind(4, 4, *terms).to(device), set(_cache.entries)
     weight = weights and weights_for(edges).requires_grad_(weights == "learned")
     layer(x, edges, weight).sum().backward()
-    graph = reuse.graph_of_edges(edges, (9, 9))
+    graph = reuse.of_edges(edges, (9, 9))
     held = [weakref.ref(edges), *tensors_held(graph)]
     if weights == "fixed" and devices.is_host(x):
-        held += tensors_held(reuse.with_weight(graph, weight, "weight"))
+        held += tensors_held(graph.with_weight(weight, "weight"))
     del graph
     assert all(reference() is not None for reference in held)
     del edges
     assert all(reference() is None for reference in held)
-    assert set(cache.contents()) <= entries
+    assert set(_cache.entries) <= entries
 
 
 def test_nothing_outlives_the_weights(no_collector):
     layer, x, edges = problem()
     weight = weights_for(edges)
     layer(x, edges, weight).sum().backward()
-    weighted = weakref.ref(reuse.with_weight(reuse.graph_of_edges(edges, (9, 9)), weight, "weight"))
+    weighted = weakref.ref(reuse.of_edges(edges, (9, 9)).with_weight(weight, "weight"))
     assert weighted() is not None
     del weight
     assert weighted() is None
@@ -386,16 +383,16 @@ def test_nothing_outlives_a_sparse_matrix(device, no_collector, layout):
     layer, x, edges = problem(device)
     matrix = adjacency(edges, weights_for(edges), (9, 9), layout)
     layer(x, matrix).sum().backward()
-    held = [weakref.ref(matrix), *tensors_held(reuse.graph_of_sparse(matrix, "matrix"))]
+    held = [weakref.ref(matrix), *tensors_held(reuse.of_sparse(matrix, "matrix"))]
     assert held[1]() is not None
     del matrix
     assert all(reference() is None for reference in held)
 
 
-def test_an_edit_frees_the_graph_it_replaces(device, judged_by, no_collector):
+def test_an_edit_frees_the_graph_it_replaces(device, no_collector):
     layer, x, edges = problem(device)
     layer(x, edges)
-    held = tensors_held(reuse.graph_of_edges(edges, (9, 9)))
+    held = tensors_held(reuse.of_edges(edges, (9, 9)))
     layer(x, edges.copy_(loopless_edges()))
     assert all(reference() is None for reference in held)
 
@@ -404,8 +401,8 @@ def test_inference_sorts_one_side_and_training_adds_the_other(work):
     layer, x, edges = problem()
     with torch.no_grad():
         layer(x, edges), ChebConv(4, 4, 3)(x, edges)
-        graph = reuse.graph_of_edges(edges, (9, 9))
-    assert graph._pattern.by_column_if_sorted is None
+        graph = reuse.of_edges(edges, (9, 9))
+    assert graph.pattern.by_column_if_sorted is None
     outs = layer(x.requires_grad_(), edges), dense_gcn(layer, x, edges)
     assert_close(*(torch.autograd.grad(out.sin().sum(), x)[0] for out in outs))
     assert work == {"patterns": 1, "normalisations": 2}
@@ -414,7 +411,7 @@ def test_inference_sorts_one_side_and_training_adds_the_other(work):
 @pytest.mark.parametrize("many", ["edge lists", "weights"])
 def test_a_data_set_that_stays_alive_does_not_fill_the_cache(work, many):
     layer, x, edges = problem()
-    count = 3 * cache.MOST_INPUTS
+    count = 3 * _cache.MOST_INPUTS
     if many == "weights":
         data_set = [(edges, weights_for(edges)) for _ in range(count)]
     else:
@@ -423,7 +420,7 @@ def test_a_data_set_that_stays_alive_does_not_fill_the_cache(work, many):
     for sample in data_set:
         assert_fresh(layer, x, *sample)
         layer(x, steady)
-    assert len(cache.contents()) == cache.MOST_INPUTS
+    assert len(_cache.entries) == _cache.MOST_INPUTS
     # What is used in every step is never the entry to go.
     assert work["patterns"] == 1 + (1 if many == "weights" else count)
 

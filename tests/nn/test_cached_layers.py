@@ -226,7 +226,7 @@ def test_the_meta_device_empties_it(layer, x, edges, other):
 
 
 def test_an_equal_graph_is_compared_once(x, edges, monkeypatch):
-    cached, equal = (Graph.from_edge_index(edges, num_nodes=9) for _ in range(2))
+    cached, equal = (Graph.from_edge_index(edges, num_nodes=9)._matrix for _ in range(2))
     assert not _cached._differ(cached, equal)
-    monkeypatch.delattr(torch, "equal")
+    monkeypatch.delattr(_cached, "_same")
     assert not _cached._differ(cached, equal)

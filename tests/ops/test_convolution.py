@@ -9,7 +9,7 @@ from tooling_cases import kernels_run
 
 from gcnkern import ChebConv, GCNConv, Graph, scaled_laplacian
 from gcnkern._backend import kernels, selection
-from gcnkern._graph.graph import operator_in
+from gcnkern._graph.graph import matrix_of
 from gcnkern._ops import convolution, dense
 
 ORDERS = [(1, 1), (0, 2), (0, 3), (0, 5)]  # the first, and how many
@@ -35,13 +35,13 @@ def assert_near(found, expected):
 
 def in_float64(graph, tensors, first, grad):
     x, bias, *weights = leaves = [tensor.double().requires_grad_() for tensor in tensors]
-    y = convolution._in_parts(operator_in(graph, torch.float64), x, weights, bias, first)
+    y = convolution._in_parts(matrix_of(graph).operator_in(torch.float64), x, bias, first, *weights)
     to_x, to_bias, *to_weights = torch.autograd.grad(y, leaves, grad.double())
     return [y.detach(), to_x, *to_weights, to_bias]
 
 
 def natively(graph, tensors, first, grad, wanted=(True, True, True)):
-    (x, bias, *weights), operator = tensors, operator_in(graph, torch.float32)
+    (x, bias, *weights), operator = tensors, matrix_of(graph).operator_in(torch.float32)
     y = kernels.convolve(*operator.kernel_arguments(), x, weights, bias, first)
     transposed = operator.t().kernel_arguments()
     return [y, *kernels.convolve_backward(*transposed, grad, x, weights, first, *wanted)]
@@ -86,7 +86,7 @@ def test_derivatives(first, count, frozen, order):
     def results(dtype):
         x, bias, *weights = inputs = [tensor.to(dtype, copy=True) for tensor in tensors]
         leaves = [one.requires_grad_() for place, one in enumerate(inputs) if place != frozen]
-        y = convolution.convolve(operator_in(graph, dtype), x, weights, bias, first)
+        y = convolution.convolve(matrix_of(graph).operator_in(dtype), x, weights, bias, first)
         if order == "second":
             gradients = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
             return torch.autograd.grad(sum(one.square().sum() for one in gradients), leaves)
@@ -110,7 +110,7 @@ def test_derivatives(first, count, frozen, order):
     ],
 )
 def test_the_op_refuses_what_does_not_fit(x, weights, first, message):
-    operator = operator_in(problem(3, 1, 1, 1)[0], torch.float32)
+    operator = matrix_of(problem(3, 1, 1, 1)[0]).operator_in(torch.float32)
     with pytest.raises(RuntimeError, match=message):
         kernels.convolve(*operator.kernel_arguments(), x, weights, None, first)
 

@@ -74,9 +74,9 @@ def test_short_recurrences_on_a_batch(backend, name, count):
 
 def test_a_rectangular_matrix(backend):
     graph = random_matrix(np.random.default_rng(0), (3, 6), 8).graph(backend)
-    weight = numbers(backend, len(graph._operator.weight))
+    weight = numbers(backend, len(graph._matrix.own.weight))
     assert_derivatives(
-        lambda weight, x: gcnkern.spmm(graph_over(graph._pattern, weight), x),
+        lambda weight, x: gcnkern.spmm(graph_over(graph._matrix.pattern, weight), x),
         weight,
         numbers(backend, 2, 6, 2),
     )
@@ -126,7 +126,7 @@ def test_tensors_in_a_list_of_coefficients_learn(backend):
 
 
 def test_the_fused_step(backend):
-    pattern = graph_of(numbers(backend, 9))._operator.pattern
+    pattern = graph_of(numbers(backend, 9))._matrix.own.pattern
     assert_derivatives(
         lambda weight, diagonal, *operands: products.spmm(
             Operator(pattern, weight, diagonal), *operands, 0.5, -2.0, 3.0
@@ -139,7 +139,7 @@ def test_the_fused_step(backend):
 
 
 def test_the_sampled_product(backend):
-    pattern = random_matrix(np.random.default_rng(0), (3, 4), 6).graph(backend)._operator.pattern
+    pattern = random_matrix(np.random.default_rng(0), (3, 4), 6).graph(backend)._matrix.own.pattern
     assert_derivatives(
         lambda left, right: products.sddmm(pattern, left, right),
         numbers(backend, 2, 3, 2),
@@ -150,7 +150,7 @@ def test_the_sampled_product(backend):
 @pytest.mark.parametrize("weights_learn", [False, True])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_the_basis_and_clenshaw_of_the_layers(backend, interleaved, weights_learn):
-    pattern = graph_of(numbers(backend, 9))._operator.pattern
+    pattern = graph_of(numbers(backend, 9))._matrix.own.pattern
 
     def function(weight, diagonal, x, bias):
         operator = Operator(pattern, weight / 4, diagonal / 4)

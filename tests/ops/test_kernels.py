@@ -15,7 +15,7 @@ from random_matrices import DTYPES, Matrix, as_array, dtype_name, random_matrix
 import gcnkern
 from gcnkern import Graph, reference
 from gcnkern._backend import selection
-from gcnkern._graph.graph import operator_in
+from gcnkern._graph.graph import matrix_of
 from gcnkern._ops import products, recurrences
 
 pytest.importorskip("hypothesis")
@@ -186,7 +186,7 @@ def test_fused_step(backend, dtype, matrix, alpha, beta, gamma, data):
     expected = alpha * reference.spmm(matrix.coo(), as_array(x)) + sum(addends)
     rounding = Rounding(matrix, dtype)
     sizes = abs(alpha) * rounding.spread(as_array(x)) + sum(map(np.abs, addends))
-    operator = operator_in(matrix.graph(backend), accumulator(dtype))
+    operator = matrix_of(matrix.graph(backend)).operator_in(accumulator(dtype))
     actual = products.spmm(operator, x, *operands, alpha, beta, gamma)
     assert_within(actual, expected, rounding.step(expected, sizes), dtype)
 
@@ -198,7 +198,7 @@ def test_sampled_product(backend, dtype, matrix, data):
     right = draw_features(data, matrix.shape[1], dtype, backend)
     *batch, _, width = right.shape
     left = draw_tensor(data, (*batch, matrix.shape[0], width), dtype, backend)
-    actual = products.sddmm(matrix.graph(backend)._operator.pattern, left, right)
+    actual = products.sddmm(matrix.graph(backend)._matrix.own.pattern, left, right)
     left, right = as_array(left), as_array(right)
     unit = math.prod(batch) * width * torch.finfo(accumulator(dtype)).eps
     bound = unit * edge_dots(matrix, np.abs(left), np.abs(right))
@@ -214,7 +214,9 @@ def test_basis(backend, dtype, matrix, count, data):
     bound = Rounding(matrix, dtype).of_basis(expected)
     assert_within(gcnkern.chebyshev_basis(graph, x, count), expected, bound, dtype)
     if count > 1:
-        interleaved = recurrences.basis(operator_in(graph, accumulator(dtype)), x, count, True)
+        interleaved = recurrences.basis(
+            matrix_of(graph).operator_in(accumulator(dtype)), x, count, True
+        )
         assert_within(interleaved, expected, bound, dtype)
         assert interleaved.movedim(0, -2).is_contiguous()
 
@@ -240,7 +242,7 @@ def test_clenshaw(backend, dtype, matrix, count, data):
         z = z.movedim(0, -2).contiguous().movedim(-2, 0)
     bias = None if data.draw(st.booleans()) else draw_vector(data, z.shape[-1], dtype, backend)
     addends, shift = as_array(z.clone()), 0.0 if bias is None else as_array(bias)
-    operator = operator_in(matrix.graph(backend), accumulator(dtype))
+    operator = matrix_of(matrix.graph(backend)).operator_in(accumulator(dtype))
     actual = recurrences.clenshaw(operator, z, bias, False)
     bound = Rounding(matrix, dtype).of_sum(addends, shift)
     assert_within(actual, sum_of_terms(matrix.coo(), addends) + shift, bound, dtype)
@@ -322,7 +324,7 @@ class ExactProblem:
     def check(self, z, width=None):
         """Runs every form on `z`, which holds the first `width` columns of the problem's."""
         graph, sums = self.graph.to(z.device), accumulator(z.dtype)
-        operator, bias = operator_in(graph, sums), self.bias[:width].to(z.device, sums)
+        operator, bias = matrix_of(graph).operator_in(sums), self.bias[:width].to(z.device, sums)
         # As a copy, x ends where its allocation does, so a sanitizer sees any read past it.
         x = z[0].clone() if z.is_contiguous() else z[0]
         forms = {
@@ -446,7 +448,7 @@ def test_infinities_and_nans_reach_only_their_neighbours(backend, dtype, poison)
                 gcnkern.spmm(graph, x),
                 gcnkern.chebyshev_basis(graph, x, 3),
                 gcnkern.chebyshev_filter(graph, x, [1, 1, 1]),
-                products.sddmm(graph._operator.pattern, x, x),
+                products.sddmm(graph._matrix.own.pattern, x, x),
             ]
             for ours, theirs in zip(actual, expected, strict=True):
                 assert np.array_equal(np.isfinite(as_array(ours)), np.isfinite(theirs))
@@ -496,7 +498,7 @@ def assert_repeats(compute, set_threads):
 def test_products_repeat_on_any_thread_count(backend, shape, dtype, set_threads):
     matrix = random_matrix(np.random.default_rng(2), (shape[-2],) * 2, 6 * shape[-2], hub=1_500)
     graph = gcnkern.scaled_laplacian(matrix.graph(backend), "rw", 1.9)
-    operator = operator_in(graph, accumulator(dtype))
+    operator = matrix_of(graph).operator_in(accumulator(dtype))
     z = torch.randn(4, *shape).to(backend, dtype)
 
     def compute():
@@ -547,7 +549,7 @@ def test_sorting_is_stable_on_any_thread_count(device, index_dtype, set_threads)
     for threads in THREAD_COUNTS:
         set_threads(threads)
         graph = Graph.from_edge_index(matrix.edge_index(device).to(index_dtype), num_nodes=5_000)
-        csr = graph._operator.pattern.by_row
+        csr = graph._matrix.own.pattern.by_row
         assert np.array_equal(csr.order.cpu(), order)
         assert np.array_equal(csr.offsets.cpu(), offsets)
         assert np.array_equal(csr.columns.cpu(), matrix.columns[order])
@@ -576,7 +578,7 @@ def test_threads_with_columns_of_their_own_give_the_same_bits(
         gcnkern.scaled_laplacian(matrix.graph()),
         torch.randn(300, width + 3).to(dtype)[:, 3:],
     )
-    operator, results = operator_in(graph, accumulator(dtype)), []
+    operator, results = matrix_of(graph).operator_in(accumulator(dtype)), []
     for threads in (1, 2, 3, 6):
         set_threads(threads)
         with selection.forced_backend(instruction_set):

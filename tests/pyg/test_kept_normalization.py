@@ -16,8 +16,9 @@ from torch_geometric.nn.conv import gcn_conv, sg_conv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_self_loops, degree
 
+from gcnkern import _cache
 from gcnkern._backend import devices
-from gcnkern._graph import cache, reuse
+from gcnkern._graph import reuse
 from gcnkern._ops import recurrences
 from gcnkern.pyg import _operators, _substitutes, accelerate
 
@@ -181,13 +182,13 @@ def test_a_layer_may_edit_its_normalisation_and_sees_its_globals(graph, monkeypa
 def test_what_is_kept_goes_with_the_edges(device, graph, name, sparse):
     layer, (x, edges, weight) = pair(name, device)[0], graph
     gc.collect()
-    before = set(cache.contents())
+    before = set(_cache.entries)
     is_matrix = sparse and name != "Tutorial"
     given = adjacency(edges, weight, (NODES, NODES)) if is_matrix else edges.clone()
     layer(x, given)
-    assert set(cache.contents()) - before
+    assert set(_cache.entries) - before
     del given
-    assert not set(cache.contents()) - before
+    assert not set(_cache.entries) - before
 
 
 def test_nothing_of_pygs_is_patched(graph, work):

@@ -242,7 +242,7 @@ def test_the_legacy_format_never_gives_a_wrong_graph():
     graph = GRAPHS["gcn_normalize"]()
     data = saved(graph, _use_new_zipfile_serialization=False)
     try:
-        loaded = load(data)
+        loaded = load(data, weights_only=False)
     except ValueError as error:
         assert "legacy format" in str(error)
     else:  # the unfilled memory happened to hold what was just saved

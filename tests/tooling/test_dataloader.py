@@ -1,6 +1,6 @@
 import pytest
 import torch
-from tooling_cases import Model, assert_same, make_case, outcome
+from tooling_cases import Model, assert_same, make_case, outcome, undirected
 from torch.utils.data import DataLoader, Dataset
 
 import gcnkern
@@ -16,7 +16,7 @@ class Graphs(Dataset):
         torch.manual_seed(index)
         form = "argument-fixed" if index else "argument-unweighted"
         x, graph = make_case(form, parts=(), nodes=9 + index).args
-        scaled = gcnkern.scaled_laplacian(graph)
+        scaled = gcnkern.scaled_laplacian(undirected(graph))
         return gcnkern.spmm(scaled, x.detach()), graph, scaled
 
 

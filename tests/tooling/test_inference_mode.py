@@ -1,6 +1,6 @@
 import pytest
 import torch
-from tooling_cases import FORMS, WIDTH, assert_same, make_case, outcome
+from tooling_cases import FORMS, WIDTH, assert_same, make_case, outcome, undirected
 
 import gcnkern
 from gcnkern import GCNConv, Graph
@@ -53,9 +53,12 @@ def test_a_graph_built_in_inference_mode_trains(weighted, device):
 
     with torch.inference_mode():
         graph = build()
-        normalised = gcnkern.gcn_normalize(graph), gcnkern.scaled_laplacian(graph)
+        normalised = gcnkern.gcn_normalize(graph), gcnkern.scaled_laplacian(undirected(graph))
     assert_same(outcome(model, (x, graph)), outcome(model, (x, build())))
     model.graph, model.scaled = normalised
     actual = outcome(model, (x,))
-    model.graph, model.scaled = gcnkern.gcn_normalize(build()), gcnkern.scaled_laplacian(build())
+    model.graph, model.scaled = (
+        gcnkern.gcn_normalize(build()),
+        gcnkern.scaled_laplacian(undirected(build())),
+    )
     assert_same(actual, outcome(model, (x,)))

@@ -24,7 +24,7 @@ def samples(device):
         return fixed(*shape).requires_grad_()
 
     columns, rows = edge_index = make_edges(NODES, EDGES, device)
-    pattern = gcnkern.Graph.from_edge_index(edge_index, num_nodes=NODES)._operator.pattern
+    pattern = gcnkern.Graph.from_edge_index(edge_index, num_nodes=NODES)._matrix.own.pattern
     csr = *pattern.by_row[:3], fixed(EDGES), fixed(NODES)
     operator = pattern.tensors(), learnable(EDGES), learnable(NODES), None, None
     x = 2, NODES, WIDTH
