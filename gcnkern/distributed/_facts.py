@@ -5,7 +5,6 @@ The facts come from the arguments alone, so they serve any function or layer.
 
 import functools
 import inspect
-import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -66,16 +65,16 @@ def _of_argument(name: str, value: Any, layer: Any) -> Facts:
             f"whether {name} is sparse": value.layout is not torch.strided,
             "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         }
-    if name == "coefficients":
-        shape = list(_as_tensor(value).shape)
-        return {"the number of coefficients": shape[0], "the shape of coefficients": shape}
-    if name == "basis":
-        return {name: read_basis(value)}
     if name in ("edge_weight", "batch"):  # each rank has its own share
         return {}
+    if name == "basis":
+        return {name: read_basis(value)}
     if value is None or isinstance(value, str):
         return {name: value}
-    return {name: float(value) if isinstance(value, numbers.Real) else _as_tensor(value).tolist()}
+    numbers = as_real_tensor(value, name, torch.float64, torch.device("cpu"))
+    if name == "coefficients":
+        return {"the shape of coefficients": list(numbers.shape)}
+    return {name: numbers.tolist()}
 
 
 def _of_layer(layer: Any) -> Facts:
@@ -87,11 +86,6 @@ def _of_layer(layer: Any) -> Facts:
         ],
         "whether the weights have hooks": not bare_weights(linears, layer._linear_forward, False),
     }
-
-
-def _as_tensor(value: Any) -> Tensor:
-    device = value.device if isinstance(value, Tensor) else torch.device("cpu")
-    return as_real_tensor(value, "an argument", torch.float32, device)
 
 
 def _learns(value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,26 +12,25 @@ from torch import Tensor
 from gcnkern import _checks
 from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import TORCH_ONLY, TRANSFORMED, is_tracing, mode_of
-from gcnkern._graph.graph import Graph, graph_over, matrix_of
+from gcnkern._graph.graph import Graph, graph_over
+from gcnkern._graph.member import Member
 from gcnkern._graph.proxy import GraphProxy
 from gcnkern.distributed import _boundaries, _facts, _layout
 from gcnkern.distributed._pattern import RankRows, Shard
 from gcnkern.distributed._ranks import Ranks
 
+Kind = TypeVar("Kind", bound=Member)
+
 _serials = itertools.count()
 
 
-class ShardedGraph(GraphProxy):
+class ShardedGraph(Member, GraphProxy):
     """The edges that one rank's nodes receive, and the lists of rows that it exchanges.
 
     The functions and layers take it in place of a Graph, with the rank's own rows of `x`, and
-    return its rows of the result. All ranks must make the same calls in the same order.
+    return its rows of the result. All ranks must make the same calls in the same order. As a
+    module's attribute it belongs to the module, as a Graph does.
     """
-
-    _local: Graph
-    _ranks: Ranks
-    _boundaries: tuple[int, ...]
-    _serial: int  # the same on all ranks, and different for each structure in a group
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("build a ShardedGraph with ShardedGraph.from_edge_index")
@@ -68,44 +67,42 @@ class ShardedGraph(GraphProxy):
                 facts["the dtype of edge_weight"] = edge_weight.dtype
                 facts["whether edge_weight requires gradients"] = edge_weight.requires_grad
 
-        shard = Shard(ranks, own.start, blocks, _layout.find_routes(halo, cuts, ranks))
-        local = graph_over(RankRows(shard), edge_weight, "edge_weight")
-        graph = object.__new__(ShardedGraph)
-        graph._local, graph._ranks, graph._boundaries = local, ranks, cuts
-        graph._serial = int(ranks.max(torch.tensor(next(_serials))))
-        return graph
+        routes = _layout.find_routes(halo, cuts, ranks)
+        serial = int(ranks.max(torch.tensor(next(_serials))))
+        pattern = RankRows(Shard(ranks, cuts, serial, blocks, routes))
+        return _seen_as(ShardedGraph, graph_over(pattern, edge_weight, "edge_weight", edge_index))
 
     @property
     def boundaries(self) -> tuple[int, ...]:
-        return self._boundaries
+        return self._shard.boundaries
 
     @property
     def shape(self) -> tuple[int, int]:
         """That of the whole graph."""
-        return self._boundaries[-1], self._boundaries[-1]
+        return self.boundaries[-1], self.boundaries[-1]
 
     @property
     def device(self) -> torch.device:
-        return self._local.device
+        return self._matrix.device
 
     @property
     def dtype(self) -> torch.dtype:
         """The precision of the weights: float32 or float64."""
-        return self._local.dtype
+        return _seen_as(Graph, self).dtype
 
     def to(self, *args: Any, **kwargs: Any) -> ShardedGraph:
         """As `Graph.to`, for this rank's share."""
-        return self._holding(self._local.to(*args, **kwargs))
+        local = _seen_as(Graph, self)
+        converted = local.to(*args, **kwargs)
+        return self if converted is local else _seen_as(ShardedGraph, converted)
 
     def __repr__(self) -> str:
-        local, rank = matrix_of(self._local), self._ranks.rank
-        pattern: Any = local.pattern
-        kind = local.kind or ("weighted" if local.is_weighted else "unweighted")
+        (ranks, cuts, _, blocks, routes), matrix = self._shard, self._current()
+        kind = matrix.kind or ("weighted" if matrix.is_weighted else "unweighted")
         return (
-            f"ShardedGraph(shape={self.shape}, rank={rank},"
-            f" nodes={self._boundaries[rank]}:{self._boundaries[rank + 1]},"
-            f" edges={len(pattern.by_row.order)}, halo={sum(pattern.shard.routes.received)},"
-            f" {kind}, {self.dtype}, {self.device})"
+            f"ShardedGraph(shape={self.shape}, rank={ranks.rank},"
+            f" nodes={cuts[ranks.rank]}:{cuts[ranks.rank + 1]}, edges={len(blocks.is_inner)},"
+            f" halo={sum(routes.received)}, {kind}, {self.dtype}, {self.device})"
         )
 
     def __getstate__(self) -> NoReturn:
@@ -114,38 +111,32 @@ class ShardedGraph(GraphProxy):
             " save each rank's edges and the boundaries instead"
         )
 
-    def _holding(self, local: Graph) -> ShardedGraph:
-        if local is self._local:
-            return self
-        graph = object.__new__(ShardedGraph)
-        graph.__dict__.update(self.__dict__, _local=local)
-        return graph
+    @property
+    def _shard(self) -> Shard:
+        return cast(RankRows, self._matrix.pattern).shard
 
     def _call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return torch.compiler.disable(self._call_eagerly)(function, args, kwargs)
-        return self._call_eagerly(function, args, kwargs)
-
-    def _call_eagerly(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Repeats the call on the rank's own Graph, whose products make the exchanges."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._call)(function, args, kwargs)
         self._check_mode()
-        local, arguments, trains = self._local, dict[str, Any](), torch.is_grad_enabled()
+        ranks, arguments, trains = self._shard.ranks, dict[str, Any](), torch.is_grad_enabled()
         try:
-            with self._ranks.together(
-                function.__name__, lambda: _facts.of_call(matrix_of(local), arguments, trains)
+            with ranks.together(
+                function.__name__, lambda: _facts.of_call(self._current(), arguments, trains)
             ) as facts:
-                self._ranks.check_carries(self.device, "the graph")
-                facts["the graph (numbered as they were built)"] = self._serial
+                ranks.check_carries(self.device, "the graph")
+                facts["the graph (numbered as they were built)"] = self._shard.serial
                 name, arguments = _facts.read_arguments(function, args, kwargs)
-                result = function(**arguments, **{name: local})
+                result = function(**arguments, **{name: _seen_as(Graph, self)})
         except Exception:
-            matrix_of(local).derived.clear()  # the ranks that did not fail may have got further
+            self._matrix.derived.clear()  # the ranks that did not fail may have got further
             raise
-        return self._holding(result) if isinstance(result, Graph) else result
+        return _seen_as(ShardedGraph, result) if isinstance(result, Graph) else result
 
     def _check_mode(self) -> None:
         """The ranks cannot even compare their calls in these modes, so each raises by itself."""
-        anchor = matrix_of(self._local).pattern.by_row.order
+        anchor = self._matrix.pattern.by_row.order
         if is_tracing():
             mode = "torch.export, ONNX export or torch.jit.trace"
         elif mode_of(anchor) in (TRANSFORMED, TORCH_ONLY):
@@ -155,6 +146,13 @@ class ShardedGraph(GraphProxy):
         else:
             return
         raise NotImplementedError(f"a ShardedGraph cannot be used under {mode}")
+
+
+def _seen_as(kind: type[Kind], graph: Member) -> Kind:
+    """A rank's own Graph and its ShardedGraph have one state."""
+    other = object.__new__(kind)
+    other.__dict__ = graph.__dict__
+    return other
 
 
 def _check_edges(edge_index: Tensor, own: range, nodes: int) -> None:

@@ -63,9 +63,10 @@ def cut_into_blocks(edge_index: Tensor, own: range) -> tuple[Blocks, Tensor]:
 def find_routes(halo: Tensor, boundaries: tuple[int, ...], ranks: Ranks) -> Routes:
     """Tells each rank which of its rows this one needs."""
     counts = torch.searchsorted(halo, halo.new_tensor(boundaries)).diff()
-    one_each = [1] * ranks.size
-    sent, received = ranks.start_exchange(counts, one_each, one_each)().tolist(), counts.tolist()
-    exports = ranks.start_exchange(halo, received, sent)() - boundaries[ranks.rank]
+    one_each, received = [1] * ranks.size, counts.tolist()
+    sent = ranks.start_exchange(counts[:, None], one_each, one_each)().flatten().tolist()
+    asked = ranks.start_exchange(halo[:, None], received, sent)()
+    exports = asked.flatten() - boundaries[ranks.rank]
     exporters, rows = torch.unique(exports, return_inverse=True)
     columns = torch.arange(len(exports), device=halo.device)
     fold = build_pattern((columns, rows), (len(exporters), len(exports)), "the rows to send")

@@ -14,6 +14,7 @@ from torch import Tensor
 from gcnkern._backend import kernels, selection
 from gcnkern._backend.torch_internals import is_batched_gradient
 from gcnkern._graph.differentiable import nonzero_degrees
+from gcnkern._graph.matrix import ones_on
 from gcnkern._ops import products
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
@@ -24,22 +25,10 @@ from gcnkern.distributed._ranks import Ranks
 
 class Shard(NamedTuple):
     ranks: Ranks
-    first_node: int
+    boundaries: tuple[int, ...]
+    serial: int  # the same on all ranks, and different for each structure in a group
     blocks: Blocks
     routes: Routes
-
-
-class Step(NamedTuple):
-    """The terms of `products.spmm`."""
-
-    x: Tensor
-    p: Tensor | None = None
-    q: Tensor | None = None
-    bias: Tensor | None = None
-    alpha: float = 1.0
-    beta: float = 1.0
-    gamma: float = 1.0
-    mean: bool = False
 
 
 class _Side(NamedTuple):
@@ -70,9 +59,8 @@ class RankRows(Pattern):
         return RankRows(self.shard, not self.is_transposed)
 
     def to(self, device: torch.device) -> Pattern:
-        ranks, first_node, blocks, routes = self.shard
-        shard = Shard(ranks, first_node, blocks.to(device), routes.to(device))
-        return RankRows(shard, self.is_transposed)
+        blocks, routes = self.shard.blocks.to(device), self.shard.routes.to(device)
+        return RankRows(self.shard._replace(blocks=blocks, routes=routes), self.is_transposed)
 
     def edges(self) -> tuple[Tensor, Tensor]:
         """The halo is numbered after the own nodes."""
@@ -87,28 +75,46 @@ class RankRows(Pattern):
         blocks = self.shard.blocks
         return blocks.inner.row_sizes().index_add(0, blocks.importers, blocks.outer.row_sizes())
 
-    def spmm(self, operator: Operator, x: Tensor, *terms: Any) -> Tensor:
-        _refuse_batched_gradient(x)
-        return _step(operator, Step(x, *terms))
+    def spmm(self, operator: Operator, x: Tensor, *terms: Any, out: Tensor | None = None) -> Tensor:
+        """Multiplies by the inner block while the halo's rows, or the sums for them, travel."""
+        if is_batched_gradient(x):
+            raise NotImplementedError("is_grads_batched does not support a ShardedGraph")
+        ranks, _, _, blocks, routes = self.shard
+        inner, outer = self._block_operators(operator)
+        if self.is_transposed:
+            sums = products.spmm(outer, _widened(x.index_select(-2, blocks.importers)))
+            arrivals = ranks.start_exchange(sums, routes.received, routes.sent)
+            rows, outer = routes.exporters, ones_on(routes.fold, sums.dtype)
+        else:
+            rows, arrivals = blocks.importers, self._fetch_halo(x)
+        p, q, bias, alpha, *factors = terms
+        step = _widened(x), _widened(p), _widened(q), bias, alpha, *factors
+        if out is not None and out.dtype is inner.weight.dtype and selection.is_native(out):
+            y = out
+            kernels.spmm_into(*inner.kernel_arguments(), y, *step)
+        else:
+            y = products.spmm(inner, *step)
+        # The rows are distinct, so the result repeats bit for bit.
+        whole = products.spmm(outer, _widened(arrivals()), y.index_select(-2, rows), alpha=alpha)
+        y.index_copy_(-2, rows, whole)
+        return y.to(x.dtype) if out is None else out.copy_(y)
 
     def basis(self, operator: Operator, x: Tensor, count: int, interleaved: bool) -> Tensor:
-        """Writes each Chebyshev term straight into the stack. The caller sees to the gradients."""
-        _refuse_batched_gradient(x)
+        """Writes each Chebyshev term straight into the stack."""
         if interleaved:
             stack = x.new_empty((*x.shape[:-1], count, x.shape[-1])).movedim(-2, 0)
         else:
             stack = x.new_empty((count, *x.shape))
-        stack[0] = x
         operator, terms = operator.presorted(both_ways=False), [x, *stack[1:]]
         for k in range(1, count):
-            previous = terms[k - 2] if k > 1 else None
-            step = Step(terms[k - 1], q=previous, alpha=growth(k, False), gamma=-1.0)
-            _step(operator, step, terms[k])
+            previous, factors = terms[k - 2] if k > 1 else None, (growth(k, False), 1.0, -1.0)
+            self.spmm(operator, terms[k - 1], None, previous, None, *factors, False, out=terms[k])
+        stack[0] = x
         return stack
 
     def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
         left, right = (right, left) if self.is_transposed else (left, right)
-        blocks, halo = self.shard.blocks, _fetch_halo(self.shard, right)
+        blocks, halo = self.shard.blocks, self._fetch_halo(right)
         near = products.sddmm(blocks.inner, left, right)
         far = products.sddmm(blocks.outer, left.index_select(-2, blocks.importers), halo())
         return _interleave(blocks, near, far)
@@ -126,11 +132,30 @@ class RankRows(Pattern):
         return largest + zero / ties.clamp(min=1)
 
     def check_degrees(self, degree: Tensor) -> None:
-        with self.shard.ranks.together("a check of the degrees"):
-            nonzero_degrees(degree.detach(), self.shard.first_node)
+        ranks = self.shard.ranks
+        with ranks.together("a check of the degrees"):
+            nonzero_degrees(degree.detach(), self.shard.boundaries[ranks.rank])
 
     def explain_width(self, nodes: int) -> str:
         return f"this rank owns {self.shape[0]}; pass only the rows of its own nodes"
+
+    def _fetch_halo(self, x: Tensor) -> Callable[[], Tensor]:
+        """Starts the exchange. The result waits for the halo's rows of `x`."""
+        ranks, _, _, _, routes = self.shard
+        rows = x.index_select(-2, routes.exports)
+        return ranks.start_exchange(rows, routes.sent, routes.received)
+
+    def _block_operators(self, operator: Operator) -> tuple[Operator, Operator]:
+        def block(pattern: Pattern, by_row: Tensor, diagonal: Tensor | None) -> Operator:
+            pattern, weight = pattern.t() if self.is_transposed else pattern, by_row
+            if not selection.is_native(by_row):  # only the fallback reads them in the list's order
+                weight = pattern.by_row.in_list_order(by_row)
+            return Operator(pattern, weight, diagonal, by_row)
+
+        inner, outer = self.shard.blocks[:2]
+        weights: Any = operator.presorted(both_ways=False).weight_by_row
+        near, far = weights.split([len(inner.by_row.order), len(outer.by_row.order)])
+        return block(inner, near, operator.diagonal), block(outer, far, None)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -144,70 +169,9 @@ class _SumOverRanks(torch.autograd.Function):
         return None, _SumOverRanks.apply(ctx.ranks, grad)
 
 
-def _refuse_batched_gradient(x: Tensor) -> None:
-    if is_batched_gradient(x):
-        raise NotImplementedError("is_grads_batched does not support a ShardedGraph")
-
-
-def _step(operator: Any, step: Step, out: Tensor | None = None) -> Tensor:
-    product = _transposed_product if operator.pattern.is_transposed else _product
-    return product(operator.pattern.shard, operator, step, out)
-
-
-def _own_product(inner: Operator, step: Step, out: Tensor | None) -> Tensor:
-    if out is None:
-        return products.spmm(inner, *step)
-    if not selection.is_native(out):
-        return out.copy_(products.spmm(inner, *step))
-    kernels.spmm_into(*inner.kernel_arguments(), out, *step)
-    return out
-
-
-def _product(shard: Shard, operator: Operator, step: Step, out: Tensor | None) -> Tensor:
-    """Multiplies by the inner block while the halo's rows travel."""
-    halo = _fetch_halo(shard, step.x)
-    inner, outer = _block_operators(operator, shard.blocks.inner, shard.blocks.outer)
-    y = _own_product(inner, step, out)
-    return _add_to_rows(y, shard.blocks.importers, outer, halo(), step.alpha)
-
-
-def _transposed_product(shard: Shard, operator: Operator, step: Step, out: Tensor | None) -> Tensor:
-    """Multiplies by the inner block while the sums for the halo travel to their owners."""
-    ranks, _, blocks, routes = shard
-    inner, outer = _block_operators(operator, blocks.inner.t(), blocks.outer.t())
-    sums = products.spmm(outer, step.x.index_select(-2, blocks.importers))
-    arrivals = ranks.start_exchange(sums.movedim(-2, 0), routes.received, routes.sent)
-    y = _own_product(inner, step, out)
-    ones = inner.weight.new_ones(len(routes.exports))
-    fold = Operator(routes.fold, ones, None, ones)
-    return _add_to_rows(y, routes.exporters, fold, arrivals().movedim(0, -2), step.alpha)
-
-
-def _fetch_halo(shard: Shard, x: Tensor) -> Callable[[], Tensor]:
-    """Starts the exchange. The result waits for the halo's rows of `x`."""
-    routes = shard.routes
-    rows = x.index_select(-2, routes.exports).movedim(-2, 0)
-    arrivals = shard.ranks.start_exchange(rows, routes.sent, routes.received)
-    return lambda: arrivals().movedim(0, -2)
-
-
-def _block_operators(operator: Operator, inner: Pattern, outer: Pattern) -> tuple[Operator, ...]:
-    def block(pattern: Pattern, by_row: Tensor, diagonal: Tensor | None) -> Operator:
-        weight = by_row
-        if not selection.is_native(by_row):  # only the fallback reads them in the list's order
-            weight = pattern.by_row.in_list_order(by_row)
-        return Operator(pattern, weight, diagonal, by_row)
-
-    weights: Any = operator.presorted(both_ways=False).weight_by_row
-    near, far = weights.split([len(inner.by_row.order), len(outer.by_row.order)])
-    return block(inner, near, operator.diagonal), block(outer, far, None)
-
-
-def _add_to_rows(y: Tensor, rows: Tensor, operator: Operator, x: Tensor, alpha: float) -> Tensor:
-    """The rows are distinct, so the result repeats bit for bit."""
-    return y.index_copy_(
-        -2, rows, products.spmm(operator, x, y.index_select(-2, rows), alpha=alpha)
-    )
+def _widened(x: Any) -> Any:
+    """A row is summed in parts, which a half type would round, or overflow where the sum fits."""
+    return None if x is None else x.to(kernels.accumulation_dtype(x.dtype))
 
 
 def _interleave(blocks: Blocks, near: Tensor, far: Tensor) -> Tensor:

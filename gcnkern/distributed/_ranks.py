@@ -61,16 +61,19 @@ class Ranks:
     def start_exchange(
         self, rows: Tensor, sent: list[int], received: list[int]
     ) -> Callable[[], Tensor]:
-        """Sends sent[r] of `rows` to each rank r. The result waits for the rows that come back."""
+        """Sends sent[r] of `rows` [..., rows, width] to each rank r.
+
+        The result waits for the rows that come back.
+        """
         self._settle()
-        rows = rows.contiguous()
+        rows = rows.movedim(-2, 0).contiguous()
         arrivals = rows.new_empty((sum(received), *rows.shape[1:]))
         work = dist.all_to_all_single(arrivals, rows, received, sent, self.group, async_op=True)
         assert work is not None
 
         def finish() -> Tensor:
             work.wait()
-            return arrivals
+            return arrivals.movedim(0, -2)
 
         return finish
 

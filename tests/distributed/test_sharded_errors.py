@@ -71,7 +71,7 @@ def on_functions():
     assert_close(y, gcnkern.spmm(case.whole(), whole_x)[case.own])
     cases = [
         ({"coefficients": []}, ValueError, "coefficients must have shape"),
-        ({"coefficients": [1, 2]}, ValueError, "agree on the number of coefficients"),
+        ({"coefficients": [1, 2]}, ValueError, "agree on the shape of coefficients"),
     ]
     spoil(gcnkern.chebyshev_filter, {"operator": graph, "x": x, "coefficients": [1, 2, 3]}, cases)
     cases = [
@@ -138,6 +138,8 @@ def on_refusals():
     graph, x = case.sharded(), case.features(3)[case.own].requires_grad_()
     with pytest.raises(TypeError, match="is a ShardedGraph, but this needs a whole"):
         gcnkern.lambda_max(gcnkern.laplacian(graph))
+    with pytest.raises(ValueError, match="not the operator of ChebConv"):
+        ChebConv(3, 2, 2).double()(x, gcnkern.scaled_laplacian(graph))  # the graph is directed
     for duplicate in (pickle.dumps, copy.deepcopy):
         with pytest.raises(TypeError, match="cannot be saved or copied"):
             duplicate(graph)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from sharded_cases import LAYOUTS, assert_close, compare, make_case
+from sharded_cases import LAYOUTS, Case, assert_close, compare, make_case
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -121,7 +121,8 @@ def on_cheb_options():
         compare_layer(case, ChebConv(4, 2, 3, kind, flow=flow), "argument")
     compare_layer(case, ChebConv(2, 4, 1))
     compare_layer(case, ChebConv(2, 4, 2, None), "fixed", shape=[2])
-    compare_layer(case, ChebConv(2, 4, 4), "fixed", prepare=gcnkern.scaled_laplacian)
+    undirected = case._replace(edge_index=torch.cat([case.edge_index, case.edge_index.flip(0)], 1))
+    compare_layer(undirected, ChebConv(2, 4, 4), prepare=gcnkern.scaled_laplacian)
     compare_layer(case, ChebConv(2, 4, 3), lambda_max=1.7)
     learned = torch.tensor(1.7, dtype=torch.float64, requires_grad=True)
     compare_layer(case, ChebConv(2, 4, 3), extra=[learned], lambda_max=learned)
@@ -178,6 +179,40 @@ def on_low_precision():
     torch.testing.assert_close(found, expected[case.own], rtol=0, atol=tolerance)
 
 
+def on_parts_that_cancel():
+    """Each rank's share of node 0's sum is beyond float16, and the whole is not."""
+    senders = torch.arange(5)
+    edges = torch.stack([senders, torch.zeros_like(senders)])
+    x = torch.tensor([[4e4], [4e4], [-4e4], [-4e4], [3]], dtype=torch.float16)
+    expected = torch.tensor([[3], [0], [0], [0], [0]], dtype=torch.float16)
+    case = Case(edges, [0, 2, 4, 5])
+    assert torch.equal(gcnkern.spmm(case.sharded(), x[case.own]), expected[case.own])
+    terms = gcnkern.chebyshev_basis(case.sharded(), x[case.own], 2)
+    assert torch.equal(terms[1], expected[case.own])
+    own = x[case.own].clone().requires_grad_()
+    gcnkern.spmm(case._replace(edge_index=edges.flip(0)).sharded(), own).backward(x[case.own])
+    assert torch.equal(own.grad, expected[case.own])
+
+
+def on_a_module_that_holds_the_graph():
+    case = make_case()
+    x, loaded = case.features(3), case.weights()
+    for holder in (torch.nn.Parameter, torch.nn.Buffer):
+        model = torch.nn.Module()
+        model.weight = holder(torch.ones(case.local_edges.shape[1], 1))
+        model.graph = case.sharded(model.weight)
+        model.normalised = gcnkern.gcn_normalize(model.graph)
+        assert model.double().graph.dtype is torch.float64
+        # Only the first rank's weights change.
+        is_first = case.edge_index[1] < case.boundaries[1]
+        weight = torch.where(is_first, loaded, 1)
+        model.load_state_dict({"weight": weight[case.received, None]})
+        expected = gcnkern.spmm(case.whole(weight), x)
+        assert_close(gcnkern.spmm(model.graph, x[case.own]), expected[case.own])
+        with pytest.raises(RuntimeError, match="'weight' has changed"):
+            gcnkern.spmm(model.normalised, x[case.own])
+
+
 def on_modes():
     case = make_case("empty_first")
     layer, x = ChebConv(3, 2, 3).double(), case.features(3)
@@ -215,6 +250,8 @@ def on_weights_changed_by_one_rank():
         on_mixed_kernels,
         on_sparse_features,
         on_low_precision,
+        on_parts_that_cancel,
+        on_a_module_that_holds_the_graph,
         on_modes,
         on_weights_changed_by_one_rank,
     ],

@@ -70,7 +70,7 @@ def on_overlap():
             events.append("inner")
         return product(operator, *args, **kwargs)
 
-    inner = graph._local._matrix.own.pattern.shard.blocks.inner
+    inner = graph._shard.blocks.inner
     with mock.patch.multiple(dist, all_to_all_single=start):
         with mock.patch.multiple(products, spmm=multiply):
             gcnkern.spmm(graph, x).sum().backward()
