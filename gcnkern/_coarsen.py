@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend import libraries
-from gcnkern._graph.graph import Graph, matrix_of
+from gcnkern._graph.graph import Graph, computed_from, matrix_of
 
 
 def coarsen(
@@ -54,8 +54,9 @@ def coarsen(
 
 
 def _next_level(graph: Graph, row_normalize: bool, seed: int) -> tuple[Graph, Tensor]:
-    rows, columns = (index.cpu() for index in matrix_of(graph).pattern.edges())
-    weight = matrix_of(graph).own.weight.cpu().double()
+    pattern, weight, *_ = matrix_of(graph).own
+    rows, columns = (index.cpu() for index in pattern.edges())
+    weight = weight.cpu().double()
     clusters = _match(rows, columns, weight.detach(), graph.shape[0], seed)
     count = int(clusters.max()) + 1 if len(clusters) else 0
 
@@ -73,7 +74,7 @@ def _next_level(graph: Graph, row_normalize: bool, seed: int) -> tuple[Graph, Te
 
     edge_index = torch.stack([columns, rows]).to(graph.device)
     coarse = Graph.from_edge_index(edge_index, weight.to(graph.device), count)
-    return coarse, clusters.to(graph.device)
+    return computed_from(graph, matrix_of(coarse)), clusters.to(graph.device)
 
 
 def _match(rows: Tensor, columns: Tensor, weight: Tensor, nodes: int, seed: int) -> Tensor:

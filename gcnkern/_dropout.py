@@ -74,7 +74,7 @@ def _repeats_entries(x: Tensor) -> bool:
     indices, values = coo_parts(x)
     owners = indices.untyped_storage(), _repeats_entries  # the layers keep a Graph for the first
     return _cache.recall(
-        owners, x.device, (indices,), lambda: len(coo_parts(x.coalesce())[1]) < len(values)
+        owners, None, (indices,), lambda: len(coo_parts(x.coalesce())[1]) < len(values)
     )
 
 

@@ -33,7 +33,7 @@ class Structured(torch.nn.Module):
         _checks.check_device(x, "x", structure, "the layer")
         if not devices.has_values(structure):
             return self._prepare_unread(structure, name)
-        stamp = structure.device, devices.stream_of(structure)
+        stamp = devices.stream_of(structure)
         return _cache.recall((self, structure), stamp, (structure,), self._prepare, structure, name)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -5,6 +5,7 @@ import scipy.linalg
 from scipy.sparse import csr_array
 
 from gcnkern._graph.graph import Graph, matrix_of
+from gcnkern.spectral._eigen.canonical import row_norms
 from gcnkern.spectral._eigen.products import PADDING, upper_estimate
 from gcnkern.spectral._symmetrize import similar_symmetric
 
@@ -29,7 +30,7 @@ def lambda_max(laplacian: Graph) -> float:
         values = scipy.linalg.eigvalsh(symmetric.toarray())
         largest = values[-1] + _ROUNDING * abs(values).max()
     else:
-        largest = upper_estimate(symmetric, _upper_bound(matrix, laplacian))
+        largest = upper_estimate(symmetric, _upper_bound(matrix, matrix_of(laplacian).kind))
     # The digits beyond these may depend on the threads that BLAS uses.
     return float(f"{largest:.6g}") or _LEAST
 
@@ -66,14 +67,10 @@ def _largest_if_real(matrix: csr_array) -> float:
     )
 
 
-def _upper_bound(matrix: csr_array, laplacian: Graph) -> float:
+def _upper_bound(matrix: csr_array, kind: str | None) -> float:
     diagonal = matrix.diagonal()
     has_no_negative_weight = np.count_nonzero(matrix.data > 0) == len(diagonal)
-    if (
-        matrix_of(laplacian).kind == "laplacian"
-        and (diagonal == 1).all()
-        and has_no_negative_weight
-    ):
+    if kind == "laplacian" and (diagonal == 1).all() and has_no_negative_weight:
         return 2 + 2 * _ROUNDING
-    radii = abs(matrix) @ np.ones(len(diagonal))
+    radii = row_norms(matrix)
     return float((radii - abs(diagonal) + diagonal).max() + _ROUNDING * radii.max())

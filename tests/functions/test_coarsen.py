@@ -170,3 +170,14 @@ def test_weights_may_be_edited_before_backward():
     weight.detach().clamp_(max=0.5)
     coarse.edge_weight.sum().backward()
     assert weight.grad.tolist() == [1, 1]
+
+
+def test_a_modules_hierarchy_does_not_outlive_its_weights():
+    model, ring = torch.nn.Module(), torch.stack([torch.arange(8), torch.arange(8).roll(1)])
+    model.register_buffer("weight", torch.ones(8))
+    model.coarse, _ = coarsen(Graph.from_edge_index(ring, model.weight), 2)[-1]
+    x = torch.ones(model.coarse.shape[0], 1)
+    assert gcnkern.spmm(model.coarse, x).sum() == 8
+    model.load_state_dict({"weight": torch.full((8,), 2.0)})
+    with pytest.raises(RuntimeError, match="'weight' has changed"):
+        gcnkern.spmm(model.coarse, x)
