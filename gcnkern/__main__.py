@@ -22,15 +22,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--relabel", action="store_true", help="number an edge list's ids or names from 0"
     )
+    parser.add_argument(
+        "--columns",
+        type=lambda text: [int(name) if name.isdecimal() else name for name in text.split(",")],
+        metavar="SENDER,RECEIVER[,WEIGHT]",
+        help="an edge list's columns, by name or by position from 0",
+    )
     arguments = parser.parse_args(argv)
 
     if arguments.graph is None:
-        if arguments.relabel:
-            parser.error("--relabel needs a GRAPH")
+        if arguments.relabel or arguments.columns:
+            parser.error("--relabel and --columns need a GRAPH")
         is_right = report.run_demo()
     else:
         try:
-            entries = read_entries(arguments.graph, arguments.relabel)
+            entries = read_entries(arguments.graph, arguments.columns, arguments.relabel)
         except (OSError, ValueError) as error:
             print(f"{parser.prog}: error: {error}", file=sys.stderr)
             return _BAD_INPUT

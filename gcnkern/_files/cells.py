@@ -2,106 +2,107 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from decimal import Decimal
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-RowError = Callable[[Any, str], ValueError]
+RELABEL = "pass relabel=True (--relabel) to number the nodes from 0"
 
 is_number = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,4})?", re.ASCII).fullmatch
 is_integer = re.compile(r"[+-]?\d{1,100}", re.ASCII).fullmatch
-_is_float_id = re.compile(r"-?\d+\.(0|0{4,}|\d{15,}e\+\d+)").fullmatch
+is_no_name = re.compile(r"(nan|NaN|N/A|n/a)?$|[#%\ufeff]|.* # ").match
+# How programs write whole numbers. Other digits, as in 007 or 1.10, are a name.
+_is_numeral = re.compile(r"-?(0|[1-9][0-9]{0,99})([.,]0+)?|-?\d([.,]\d+)?[eE]\+\d\d").fullmatch
 _may_be_thousands = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}").fullmatch
-_is_missing = re.compile(r"|nan|NaN|N/A|n/a|[#%].*").fullmatch
 
 
-def plan_parsing(
-    head: list[list[str]], ids: list[int], weight: int | None, delimiter: str | None
-) -> tuple[dict[int, str], Any]:
-    """NumPy's types and converters, so strict that they fail where later rows raise a doubt."""
-    others = [row[column] for row in head for column in ids if not is_integer(row[column])]
-    kinds = dict.fromkeys(
-        ids, ("f8" if all(map(_is_float_id, others)) else "O") if others else "i8"
-    )
-    converters: Any = {column: str.strip for column in ids if kinds[column] == "O"}
-    if weight is None:
-        return kinds, converters
-    certain = "".join(row[weight] for row in head if not _may_be_thousands(row[weight]))
-    kinds[weight] = "i8" if delimiter == ";" and not re.search("[.,]", certain) else "f8"
-    if "," in certain:
-        converters[weight] = lambda cell: float(cell.replace(".", "?").replace(",", "."))
-    return kinds, converters
+class Parser(NamedTuple):
+    """NumPy's way with a column is quick and narrow. Where it fails, `parse` decides each cell."""
+
+    parse: Callable[[str], Any]
+    dtype: str
+    converter: Callable[[str], Any] | None = None
+    is_sound: Callable[[np.ndarray], np.ndarray] = np.isfinite  # asked of floats
 
 
-def checked(column: np.ndarray, is_id: bool) -> np.ndarray:
-    if column.dtype.kind != "f":
-        return column
-    is_right = (column == column.round()) & (abs(column) < 1e11) if is_id else np.isfinite(column)
-    if not is_right.all():
-        raise ValueError("an id is not a whole number, or a weight is not finite")
-    return column.astype(np.int64) if is_id else column
+def weights(sample: list[str], delimiter: str | None = None) -> Parser:
+    """1,234 or 1.234 is a fraction only if the sample shows its mark to be the decimal one."""
+    sure = "".join(cell for cell in sample if not _may_be_thousands(cell))
+    mark = "," if "," in sure else "." if "." in sure or delimiter != ";" else ""
+    other = "." if mark == "," else "," if "." in "".join(sample) else None
+
+    def parse(cell: str) -> float:
+        if (cell := cell.strip())[-4:-3] != mark and _may_be_thousands(cell):
+            raise ValueError(f"{cell!r} is ambiguous; write {cell[:-4]}{cell[-3:]} or {cell}0")
+        if other and other in cell:
+            raise ValueError(f"write {cell[:40]!r} and the other weights with one decimal mark")
+        if not is_number(cell) or not math.isfinite(weight := float(cell.replace(",", "."))):
+            raise ValueError(f"the weight {cell[:40]!r} is not a plain, finite number")
+        return weight
+
+    if mark == ",":
+        return Parser(parse, "f8", lambda cell: float(cell.replace(".", "?").replace(",", ".")))
+    return Parser(parse, "f8" if mark else "i8")
 
 
-def parse_ids(columns: list[np.ndarray], allows_names: bool, error: RowError) -> list[np.ndarray]:
-    """Cells still to be parsed, names, and integers too large for int64 are Python objects."""
-    if not columns or columns[0].dtype != object:
-        return columns
-    words = {cell for cell in set().union(*columns) if allows_names and not is_number(cell)}
-    # A word or two further down a list of numbers is damage, such as a second header.
-    if len(words) <= 2 and words.isdisjoint(cell for column in columns for cell in column[:1]):
-        return [integers(column, error) for column in columns]
-    for word in sorted(filter(_is_missing, words)):
-        row = min(list(column).index(word) for column in columns if word in list(column))
-        raise error(row, f"{word[:40]!r} marks a missing value or a comment, and is no name")
-    return columns
+def one_of(words: tuple[str, ...]) -> Parser:
+    parse = cache(lambda cell: cell.strip().lower() in words)
+    return Parser(parse, "bool", parse)
 
 
-def integers(column: np.ndarray, error: RowError) -> np.ndarray:
-    some_are_plain = any(map(is_integer, column))
-    ids = []
-    for row, cell in enumerate(column):
-        if is_integer(cell):
-            ids.append(int(cell))
-            continue
-        number = Decimal(cell.replace(",", ".")) if is_number(cell) else None
-        if some_are_plain and _may_be_thousands(cell):
-            raise error(row, f"write the id {cell!r} with no point or thousands separator")
-        if number is None or number != number.to_integral_value():
-            cure = "; if all ids are names, pass relabel=True (--relabel)" if number is None else ""
-            raise error(row, f"{cell[:40]!r} is not an integer id{cure}")
-        if _may_be_rounded(number):
-            raise error(row, f"the id {cell[:40]!r} may have been rounded; write all its digits")
-        ids.append(int(number))
-    return np.array(ids, np.int64 if all(abs(id_) < 2**63 for id_ in ids) else object)
+def integers(sample: list[str]) -> Parser:
+    parse = partial(_integer, sample)
+    if all(map(is_integer, sample)):
+        return Parser(parse, "i8")
+    if any(map(is_integer, sample)):
+        return Parser(parse, "i8", cache(parse))
+    return Parser(parse, "f8", None, lambda ids: (ids == ids.round()) & (abs(ids) < 1e11))
 
 
-def _may_be_rounded(number: Decimal) -> bool:
-    """True of a spreadsheet's 1.23457E+11, but not of the 1e+05 that R writes for round ids."""
+def _integer(sample: list[str], cell: str) -> int:
+    if is_integer(cell := cell.strip()):
+        return int(cell)
+    number = Decimal(cell.replace(",", ".") if is_number(cell) else "nan")
+    if number != number.to_integral_value():
+        raise ValueError(f"{cell[:40]!r} is not an integer id; if it is a name, {RELABEL}")
+    if _may_be_thousands(cell) and any(map(is_integer, sample)):
+        raise ValueError(f"write the id {cell!r} with no point or thousands separator")
+    # This spares the 1e+05 that R writes for round ids, but not a spreadsheet's 1.23457E+11.
     _, digits, exponent = number.as_tuple()
-    return len(digits) > 2 or abs(number) >= 10**11 if int(exponent) > 0 else abs(number) >= 2**53
+    is_cut = int(exponent) > 0 and (len(digits) > 2 or abs(number) >= 10**11)
+    if is_cut or abs(number) >= 2**53:
+        raise ValueError(f"the id {cell[:40]!r} may have been rounded; write all its digits")
+    return int(number)
 
 
-def parse_weights(column: np.ndarray, delimiter: str | None, error: RowError) -> np.ndarray:
-    if column.dtype != object:
-        return column.astype(np.float64, copy=False)
-    weights = floats(column, error)
-    commas, points = ([row for row, cell in enumerate(column) if mark in cell] for mark in ",.")
-    if commas and points:
-        pair = f"{column[commas[0]][:40]!r} and {column[points[0]][:40]!r}"
-        raise error(commas[0], f"weights such as {pair} need one decimal mark, and no thousands")
-    # Semicolons come from locales where 1.234 may be a thousand.
-    doubtful = commas or (points if delimiter == ";" else [])
-    if doubtful and all(_may_be_thousands(column[row]) for row in doubtful):
-        cell = column[doubtful[0]]
-        whole = cell[:-4] + cell[-3:]
-        raise error(doubtful[0], f"the weight {cell!r} is ambiguous; write {whole} or {cell}0")
-    return weights
+def labels(sample: list[str], blocks: Iterable[str]) -> Parser:
+    """Ids that may be names. NumPy is not trusted with a text that has digits such as 007 or +7."""
+    spellings: dict[int, str] = {}
+
+    def parse(cell: str) -> str:
+        if is_no_name(name := cell.strip()):
+            raise ValueError(f"{name[:40]!r} marks a missing value or a comment, and is no name")
+        other = spellings.setdefault(_integer(sample, name), name) if _is_numeral(name) else name
+        if other != name:
+            raise ValueError(f"{name[:40]!r} may or may not be {other[:40]!r}; write them alike")
+        return name
+
+    are_padded = ("+" in text or re.search(r"0(?<![\d.]0)\d", text) for text in blocks)
+    if all(map(is_integer, sample)) and not any(are_padded):
+        return Parser(parse, "i8")
+    return Parser(parse, "O", cache(parse))
 
 
-def floats(column: np.ndarray, error: RowError) -> np.ndarray:
-    weights = [float(cell.replace(",", ".")) if is_number(cell) else math.nan for cell in column]
-    for row in np.flatnonzero(~np.isfinite(weights)):
-        raise error(row, f"the weight {column[row][:40]!r} is not a plain, finite number")
-    return np.array(weights)
+def relabelled(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The node of each cell, and the id of each node. Integers beside names are names."""
+    distinct = list(set(cells.flat))  # sorting each repeat of a name would be slow
+    ids = np.array(list(map(str, distinct)), object)
+    if all(map(_is_numeral, ids)):
+        ids = np.array([_integer([], name) for name in ids], object)
+        ids = ids.astype(np.int64) if abs(ids).max() < 2**63 else ids
+    ids, nodes = np.unique(ids, return_inverse=True)
+    node = dict(zip(distinct, nodes.tolist(), strict=True))
+    return np.fromiter(map(node.get, cells.flat), int, cells.size).reshape(cells.shape), ids

@@ -1,19 +1,17 @@
-"""Edge lists as SNAP, KONECT, networkx, pandas and spreadsheets write them."""
+"""Edge lists as SNAP, KONECT, networkx, Gephi, pandas and spreadsheets write them."""
 
 import re
-from typing import Any, TextIO
+from functools import partial
+from typing import TextIO
 
 import numpy as np
 
-from gcnkern._files import doubts, header
-from gcnkern._files.entries import Entries
-from gcnkern._files.ids import number_nodes
-from gcnkern._files.table import Table, blocks, read_head
+from gcnkern._files import cells, doubts, header
+from gcnkern._files.entries import Entries, number_nodes
+from gcnkern._files.table import Head, Table
 
-_KONECT = re.compile(r'[\s"]*%\s*(sym|asym|bip)\b[\s,;"]*(\w*)')
-_KONECT_REPEATS_EDGES = ("positive", "multi", "dynamic")
-_SNAP_UNDIRECTED = re.compile(r'[\s"]*#\s*Undirected graph\b', re.IGNORECASE)
-_AFTER_FIRST_NUMBER = re.compile(r'\s*(?:"[\d ,.eE+-]*"|[\d.eE+-]+)(?: *([,;])|\s+"?[\d.+-])')
+_KONECT = re.compile(r'^[\s"]*%\s*(sym|asym|bip)\b[ \t,;"]*(positive|multi|dynamic)?', re.MULTILINE)
+_SNAP_UNDIRECTED = re.compile(r'^[\s"]*#\s*Undirected graph\b', re.IGNORECASE | re.MULTILINE)
 # networkx ends a line with a dictionary. This skips inner strings and dictionaries to its weight.
 _ATTRIBUTES = re.compile(
     r"""^([^{\n]*)\{(?=(?:'.*)?\} *$)(?:[^{'"\n]|'[^'\n]*'|"[^"\n]*"|\{[^{}\n]*\})*?"""
@@ -22,35 +20,58 @@ _ATTRIBUTES = re.compile(
 )
 
 
-def read_edge_list(file: TextIO, suffix: str, relabel: bool) -> Entries:
-    comments, lines = read_head(file)
+def read_edge_list(file: TextIO, suffix: str, columns: header.Columns, relabel: bool) -> Entries:
+    comments, lines = "".join(Table(file).comments()), Table(file).first_lines()
     if not lines:
         raise ValueError("the file holds no edges")
-    konect = next(filter(None, map(_KONECT.match, comments)), None)
-    structure, weighting = konect.groups() if konect else ("", "")
-    rewrite = _unwrap_weights if _ATTRIBUTES.match(lines[0]) else str
-    table = Table(file, _delimiter(rewrite("".join(lines))), rewrite, allows_names=relabel)
-    is_adjacency = suffix == ".adjlist" or any(line.startswith("# GMT ") for line in comments)
-    if is_adjacency and any(len(row) != 2 for row in table.head()):
-        raise ValueError(f"expected two ids on each line{doubts.ADJACENCY}")
+    konect, has_attributes = _KONECT.search(comments), _ATTRIBUTES.match(lines[0])
+    delimiter = _delimiter(_unwrap_weights("".join(lines)) if has_attributes else "".join(lines))
+    rewrite = _unwrap_weights if has_attributes else partial(_cut_remarks, delimiter)
+    names, body = header.split_off(table := Table(file, delimiter, rewrite), columns, relabel)
+    if not (head := body.head()):
+        raise table.error(0, "the file holds no edges below these column names")
+    width = len(names or head[0])
+    try:
+        if width < 2 or (width > 2 and (suffix == ".adjlist" or "\n# GMT " in comments)):
+            raise ValueError(f"expected two ids{doubts.RAGGED}")
+        used = header.find_columns(columns, names, head)
+        if has_attributes and not (columns or any("'weight'" in text for text in table.blocks())):
+            used = used[:2]
+        is_told = columns or konect or has_attributes
+        if not is_told and (doubt := doubts.of_weights(head, used, names)):
+            raise ValueError(f"{doubt}; {header.ASK}")
+    except ValueError as error:
+        is_dense = (
+            not columns and width >= max(len(head), 3) and all(map(cells.is_number, head[-1][1:]))
+        )
+        raise table.error(0, f"{error}{doubts.DENSE if is_dense else ''}") from None
 
-    if rewrite is str:
-        *ends, weights = _read_columns(table, lines, comments, is_konect=bool(konect))
-    elif any("'" in text and "'weight'" in text for text in blocks(file)):
-        *ends, weights = table.read([0, 1], 2, width=3)
-    else:  # an empty dictionary is one cell as it stands
-        table = table._replace(rewrite=lambda text: rewrite(text) if "'" in text else text)
-        *ends, weights = table.read([0, 1], None, width=3)
-    if structure == "bip":  # each side has its own ids
-        (senders, sent), (receivers, received) = (number_nodes(side, relabel) for side in ends)
+    samples = [[row[at] for row in head if at < len(row)] for at in used]
+    ends = samples[0] + samples[1]
+    ids = cells.labels(ends, body.blocks()) if relabel else cells.integers(ends)
+    parsers = dict(zip(used, [ids, ids, cells.weights(samples[-1], delimiter)], strict=False))
+    parsers |= _directions(names or [""] * width, head, used)
+    width += bool(konect) and width == 3  # KONECT's fourth column is a time, which some rows lack
+    advice = doubts.RAGGED if len(set(map(len, table.head()))) > 1 else ""
+    senders, receivers, *rest = body.read(parsers, width, advice)
+    weights = rest.pop(0) if len(used) > 2 else None
+    if konect and konect[1] == "bip":  # each side has its own ids
+        senders, sent = number_nodes(senders, relabel)
+        receivers, received = number_nodes(receivers, relabel)
         return Entries(receivers, senders, weights, (len(received), len(sent)), (received, sent))
-    (senders, receivers), ids = number_nodes(np.stack(ends), relabel)
-    entries = Entries(receivers, senders, weights, (len(ids), len(ids)), ids)
-    if structure == "sym" and weighting.startswith(_KONECT_REPEATS_EDGES):
+    (senders, receivers), nodes = number_nodes(np.stack([senders, receivers]), relabel)
+    entries = Entries(receivers, senders, weights, (len(nodes), len(nodes)), nodes)
+
+    if relabel:
+        doubts.check_names(body, names, entries, width, is_told=bool(columns))
+    if not (names or konect or has_attributes) and doubts.may_be_header(head, entries):
+        cures = "start it with #, or else put a line such as 'source target' above it"
+        raise body.error(0, f"if this names the columns or counts the nodes and edges, {cures}")
+    if konect and konect[1] == "sym" and konect[2]:  # such files repeat edges
         return entries.mirrored(receivers != senders)
-    if structure == "sym" or any(map(_SNAP_UNDIRECTED.match, comments)):
-        return _undirected(entries)
-    return entries
+    if (konect and konect[1] == "sym") or _SNAP_UNDIRECTED.search(comments):
+        rest = [np.ones(len(senders), bool)]
+    return _both_ways(body, entries, np.any(rest, 0)) if np.any(rest) else entries
 
 
 def _unwrap_weights(text: str) -> str:
@@ -61,60 +82,47 @@ def _unwrap_weights(text: str) -> str:
     return _ATTRIBUTES.sub(lambda line: line[1] + (line[2] or "1"), text)
 
 
+def _cut_remarks(delimiter: str | None, text: str) -> str:
+    """Where a cell may hold spaces, a # starts a remark only after a number."""
+    before = rf"{delimiter} *[\d.eE+-]+(?:,\d+)? +|\t(?=# )" if delimiter else r"[ \t]"
+    return re.sub(rf'("[^"\n]*")|({before})#.*', r"\1\2", text) if "#" in text else text
+
+
 def _delimiter(head: str) -> str | None:
-    lines = re.findall(r'(?:"[^"]*"|[^\n"]+|")+', head)  # quotes may hold line breaks
-    found = next(filter(None, map(_AFTER_FIRST_NUMBER.match, lines[:2])), None)
-    if found is None:  # names may hold spaces
-        bare = [re.sub(r'"[^"]*"|^\S+ \S+ [\d+-]+,\d+$', "", text) for text in lines[:2]]
-        return next((mark for mark in "\t;," if all(mark in text for text in bare)), None)
-    if found[1]:
+    """Splitting at each tab keeps empty cells in their columns, unless tabs only align them."""
+    if found := re.match(r' *"?[\d.eE+-]+"? *([,;])', head):
         return found[1]
-    # Splitting at each tab keeps a spreadsheet's empty cells and spaced names in their columns.
-    line, is_tabbed = found.string, all("\t" in text for text in lines)
-    is_aligned = line is lines[0] and re.search(r"\d +\d|\t\t\d", line)
-    return "\t" if is_tabbed and not is_aligned and not line.startswith("\t") else None
+    rows = re.sub(r'"[^"]*"| #.*', "x", head).splitlines()[:2]
+    has_numbers = re.match(r"\s*[\d.eE+-]+\s+[\d.eE+-]+(?!\S)", rows[0])
+    if has_numbers and (re.search(r"\d +\d|\t\t\d", rows[0]) or rows[-1].startswith("\t")):
+        return None
+    marks = "\t" if has_numbers or re.fullmatch(r"\S+ \S+ [\d+-]+,\d+", rows[0]) else "\t;,"
+    return next((mark for mark in marks if all(mark in row for row in rows)), None)
 
 
-def _read_columns(table: Table, lines: list[str], comments: list[str], is_konect: bool) -> Any:
-    names, body = header.split_off(table, lines, comments)
-    head = body.head()
-    if not head:
-        raise table.error(0, "the file holds no edges below these column names")
-    width = len(names or head[0])
-    if is_konect and not names and width > 1:  # its fourth column is a time, which some rows lack
-        return body.read([0, 1], 2 if width > 2 else None, 4 if width == 3 else width)
-    is_guessed = not header.names_both_ends(names)
-    unindexed = [row[names[:1] == [""] :] for row in head]
-    advice = doubts.other_layout(unindexed, bool(names)) if is_guessed else ""
-    try:
-        if is_guessed:
-            doubts.check_head(unindexed, bool(names))
-        roles = header.find_columns(names, head) if names else (0, 1, 2 if width > 2 else None)
-    except ValueError as error:
-        raise table.error(0, f"{error}{advice}") from None
-    senders, receivers, weights = body.read([*roles[:2]], roles[2], width, advice)
-    if names:
-        doubt = doubts.of_named(names, roles, head, weights)
-    else:
-        doubt = doubts.of_unnamed(head, senders, receivers, weights)
-    if doubt:
-        raise body.error(0, doubt)
-    return senders, receivers, weights
+def _directions(names: list[str], head: Head, used: list[int]) -> dict[int, cells.Parser]:
+    """Columns such as Gephi's Type, read as whether each edge goes both ways."""
+    found = {}
+    for at, name in enumerate(map(str.lower, names)):
+        says = {cell.lower() for row in head for cell in row[at : at + 1]}
+        if name.endswith("directed"):
+            found[at] = ("true", "yes", "1") if "undirected" in name else ("false", "no", "0")
+        elif name == "type" or says & {"directed", "undirected"}:
+            found[at] = ("undirected",)
+    return {at: cells.one_of(words) for at, words in found.items() if at not in used}
 
 
-def _undirected(entries: Entries) -> Entries:
-    """Such files should list each edge once, but some list both directions."""
+def _both_ways(body: Table, entries: Entries, is_undirected: np.ndarray) -> Entries:
+    """Such edges should be listed once, but some files list both directions."""
     if entries.receivers.sum() == entries.senders.sum() and (entries.values() > 0).all():
         matrix = entries.to_scipy()
-        if (matrix != matrix.T).nnz == 0:
+        if is_undirected.all() and (matrix != matrix.T).nnz == 0:  # the quick way to see that
             return entries
-    twice = entries.has_reverse()
+    twice = entries.has_reverse(is_undirected)
     pairs = entries.receivers[twice], entries.senders[twice]
     matrix = Entries(*pairs, entries.values()[twice], entries.shape).to_scipy()
-    if unequal := (matrix != matrix.T).nnz // 2:
-        raise ValueError(
-            f"the first comments call the graph undirected, but {unequal} pairs of nodes are listed"
-            " in both directions with unequal weights or counts; remove that comment to read the"
-            " edges as directed"
-        )
-    return entries.mirrored(~twice)
+    for one, other in zip(*(matrix != matrix.T).nonzero(), strict=True):
+        row = np.argmax(twice & (entries.receivers == one) & (entries.senders == other))
+        problem = "this undirected edge is listed both ways, with unequal weights or counts"
+        raise body.error(row, f"{problem}; list it once, or do not call it undirected")
+    return entries.mirrored(is_undirected & ~twice)

@@ -1,97 +1,68 @@
-"""Matrix Market files.
-
-The entries go through the strict table reader, because `scipy.io.mmread` stops at the first odd
-character of a number without a word: it reads 0,5 as 0 and 1.5D+03 as 1.5.
-"""
+"""Matrix Market files. `scipy.io.mmread` will not do: it reads 0,5 as 0 and 1.5D+03 as 1.5."""
 
 import re
 from typing import TextIO
 
 import numpy as np
 
-from gcnkern._files.entries import Entries
-from gcnkern._files.ids import stated_ids
-from gcnkern._files.table import Table, read_head
+from gcnkern._files import cells
+from gcnkern._files.entries import Entries, stated_ids
+from gcnkern._files.table import Table
 
 BANNER = re.compile(r"^\s*%+MatrixMarket\b(.*)", re.IGNORECASE | re.MULTILINE)
-_CHOICES = (
-    ("matrix",),
-    ("coordinate", "array"),
-    ("real", "double", "integer", "unsigned-integer", "pattern"),
-    ("general", "symmetric", "skew-symmetric", "hermitian"),
+_FORM = re.compile(
+    r"matrix (coordinate|array) (real|double|(?:unsigned-)?integer|(?<!array )pattern(?! skew))"
+    r" (general|symmetric|skew-symmetric|hermitian)"
 )
 
 
 def read_matrix_market(file: TextIO) -> Entries:
-    comments, lines = read_head(file)
-    kind, table = _read_banner(comments), Table(file)
-    if not lines:
-        raise ValueError("the line with the matrix's size is missing")
-    sizes, commented = table.head()[0], comments[-1].lstrip("% \t").split()
-    expected = "rows columns entries" if kind[0] == "coordinate" else "rows columns"
+    table = Table(file)
+    comments, head = table.comments(), table.head()
+    banner = BANNER.search("".join(comments))
+    if banner is None or not head:
+        raise ValueError("the line %%MatrixMarket ... or the matrix's size is missing")
+    if not (form := _FORM.fullmatch(" ".join(banner[1].lower().split()))):
+        raise ValueError(f"{banner[0][:80]!r} is not of the form 'matrix coordinate real general'")
+    size, commented = head[0], comments[-1].lstrip("% \t").split()
+    expected = "rows columns entries" if form[1] == "coordinate" else "rows columns"
     try:
-        if len(sizes) != len(expected.split()) or not all(map(str.isdecimal, sizes)):
+        if len(size) != len(expected.split()) or not all(map(str.isdecimal, size)):
             raise table.error(0, f"expected the matrix's size, as '{expected}'")
-        return _read_body(table._replace(skipped=1), list(map(int, sizes)), *kind)
+        return _read_body(table.below_first_row(), size, *form.groups())
     except ValueError:  # Network Repository puts the size in the last comment
-        if len(commented) != 3 or not all(map(str.isdecimal, commented)) or commented == sizes:
+        if len(commented) != 3 or not all(map(str.isdecimal, commented)) or commented == size:
             raise
-    return _read_body(table, list(map(int, commented)), *kind)
+    return _read_body(table, commented, *form.groups())
 
 
-def _read_banner(comments: list[str]) -> list[str]:
-    banner = next(filter(None, map(BANNER.match, comments)), None)
-    if banner is None:
-        raise ValueError("the first line of a Matrix Market file, %%MatrixMarket ..., is missing")
-    words = banner[1].lower().split()
-    if len(words) != len(_CHOICES):
-        raise ValueError(f"{banner[0]!r} should have four words after %%MatrixMarket")
-    for word, choices in zip(words, _CHOICES, strict=True):
-        if word not in choices:
-            raise ValueError(f"{banner[0]!r} has {word!r} in place of {' or '.join(choices)}")
-    if "pattern" in words and ("array" in words or "skew-symmetric" in words):
-        raise ValueError(f"{banner[0]!r} is no valid form: a pattern has no values")
-    return words[1:]
-
-
-def _read_body(body: Table, sizes: list[int], form: str, field: str, symmetry: str) -> Entries:
-    height, width = shape = sizes[0], sizes[1]
-    is_skew = symmetry == "skew-symmetric"
-    if symmetry != "general" and height != width:
+def _read_body(body: Table, size: list[str], form: str, field: str, symmetry: str) -> Entries:
+    height, width = shape = int(size[0]), int(size[1])
+    is_general, is_skew = symmetry == "general", symmetry == "skew-symmetric"
+    if not is_general and height != width:
         raise ValueError(f"a {symmetry} matrix must be square, not {height} x {width}")
-    if form == "array":
-        rows, columns, values = _read_array(body, height, width, symmetry)
+    weights = cells.weights([row[-1] for row in body.head() if row])
+    if form == "array":  # values run down the columns, or down their lower parts
+        (values,) = body.read({0: weights}, width=1)
+        count = height * width if is_general else height * (height + 1 - 2 * is_skew) // 2
     else:
-        rows, columns, values = body.read([0, 1], *((None, 2) if field == "pattern" else (2, 3)))
-        _check_count(sizes[2], len(rows))
-    ids = stated_ids(shape, len(rows), first=1)
-    for name, index, size in (("row", rows, height), ("column", columns, width)):
-        for row in np.flatnonzero((index < 1) | (index > size)):
-            raise body.error(row, f"the {name} {index[row]} is not in 1 to {size}")
+        index = cells.integers(size)
+        parsers = [index, index] if field == "pattern" else [index, index, weights]
+        rows, columns, *rest = body.read(dict(enumerate(parsers)), len(parsers))
+        values, count = rest[0] if rest else None, int(size[2])
+    if count != (found := len(rows if values is None else values)):
+        raise ValueError(f"the matrix's size promises {count} entries, but {found} follow")
+    ids = stated_ids(shape, count, first=1)
+    if form == "array":
+        places = np.nonzero(~np.tri(width, height, -width if is_general else is_skew - 1, bool))
+        columns, rows, values = (part[values != 0] for part in (*np.add(places, 1), values))
+    for row in np.flatnonzero((rows < 1) | (rows > height) | (columns < 1) | (columns > width)):
+        raise body.error(row, f"rows count from 1 to {height}, and columns from 1 to {width}")
     entries = Entries(rows - 1, columns - 1, values, shape, ids)
-    if symmetry == "general":
+    if is_general:
         return entries
-    for row in np.flatnonzero(entries.has_reverse() & (rows != columns)):
-        problem = f"its mirror image is listed too, but a {symmetry} file holds one triangle"
-        raise body.error(row, f"{problem}; write 'general' in the first line if both are meant")
+    for row in np.flatnonzero(entries.has_reverse(rows != columns)):
+        raise body.error(row, f"a {symmetry} file holds one triangle; write 'general' for both")
     for row in np.flatnonzero((rows == columns) & (values != 0)) if is_skew else ():
         raise body.error(row, "a skew-symmetric matrix has a zero diagonal")
     return entries.mirrored(rows != columns, -1 if is_skew else 1)
-
-
-def _read_array(body: Table, height: int, width: int, symmetry: str) -> tuple[np.ndarray, ...]:
-    """Values run down the columns, or down their lower parts. Zeros are not edges."""
-    (values,) = body.read([], 0, width=1)
-    if symmetry == "general":
-        _check_count(height * width, len(values))
-        columns, rows = np.divmod(np.arange(len(values)), max(height, 1))
-    else:
-        gap = int(symmetry == "skew-symmetric")
-        _check_count(height * (height + 1 - 2 * gap) // 2, len(values))
-        columns, rows = np.triu_indices(height, gap)
-    return rows[values != 0] + 1, columns[values != 0] + 1, values[values != 0]
-
-
-def _check_count(promised: int, found: int) -> None:
-    if promised != found:
-        raise ValueError(f"the matrix's size promises {promised} entries, but {found} follow")

@@ -6,50 +6,40 @@ from typing import TextIO
 
 import numpy as np
 
-from gcnkern._files.entries import Entries
-from gcnkern._files.ids import MATRIX_HAS_NO_IDS, stated_ids
-from gcnkern._files.table import line_error, read_head
+from gcnkern._files.entries import Entries, stated_ids
+from gcnkern._files.table import Table, line_error
 
 # The flags are for node sizes, node weights and edge weights. The last number counts node weights.
-_HEADER = re.compile(r"\s*(\d+)\s+(\d+)(?:\s+([01]{1,3})(?:\s+(\d+))?)?\s*").fullmatch
+_HEADER = re.compile(r"(\d+) (\d+)(?: ([01]{1,3})(?: (\d+))?)?").fullmatch
 
 
-def read_metis(file: TextIO, relabel: bool) -> Entries | None:
+def read_metis(file: TextIO) -> Entries | None:
     """None for an edge list under METIS's file name."""
-    lines = read_head(file)[1]
-    header = _HEADER(lines[0]) if lines else None
-    if header is None:
+    head = Table(file).head()
+    if not head or not (header := _HEADER(" ".join(head[0]))):
         return None
     try:
-        entries = _read_lists(file, header)
+        return _read_lists(Table(file).below_first_row(), header)
     except ValueError as error:
         # Only a ring has rows all alike, and it has as many edges as nodes.
-        if (
-            len({len(line.split()) for line in lines}) == 1
-            and not int(header[1]) == int(header[2]) > 2
-        ):
+        is_ring = int(header[1]) == int(header[2]) > 2
+        if len(set(map(len, head))) == 1 and not is_ring:
             return None
         raise ValueError(f"read as a METIS file, for its name: {error}") from None
-    if relabel:
-        raise ValueError(MATRIX_HAS_NO_IDS)
-    return entries
 
 
-def _read_lists(file: TextIO, header: re.Match[str]) -> Entries:
+def _read_lists(body: Table, header: re.Match[str]) -> Entries:
     nodes, edges = int(header[1]), int(header[2])
     has_size, has_node_weights, has_weights = map(int, (header[3] or "").zfill(3))
     skipped, step = has_size + has_node_weights * int(header[4] or 1), 1 + has_weights
-    file.seek(0)
-    lines = (pair for pair in enumerate(file, 1) if not pair[1].lstrip().startswith(("%", "#")))
-    next(line for _, line in lines if line == header.string)
     values, degrees = array("d"), array("q")
-    for number, line in lines:
+    for number, line in (pair for pair in body.lines() if not re.match(r"\s*[%#]", pair[1])):
         try:
             row = list(map(float, line.split()[skipped:]))
         except ValueError:
             raise line_error(number, line, "expected numbers, separated by spaces") from None
         if row and (len(row) % step or len(degrees) >= nodes):
-            raise line_error(number, line, f"this does not fit the header {header[0].strip()!r}")
+            raise line_error(number, line, f"this does not fit the header {header[0][:40]!r}")
         values.extend(row)
         degrees.append(len(row) // step)
     table = np.asarray(values).reshape(-1, step)

@@ -1,7 +1,7 @@
-"""Reads columns of ids and weights from text.
+"""Reads columns of text, a block of lines at a time.
 
-The first rows say how numbers are spelled, and NumPy parses the whole body in one call. Only if
-that fails is the text read row by row, which settles a rare spelling or finds the line at fault.
+NumPy parses each block in one call. A block that it cannot take whole is read row by row, which
+settles a rare spelling or finds the line at fault.
 """
 
 import csv
@@ -14,28 +14,12 @@ from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 
-from gcnkern._files import cells
+from gcnkern._files.cells import Parser
 
-HEAD = 100  # the rows that decide the layout
+Head = list[list[str]]  # the cells of the rows that decide the layout
 # A row that starts with a spreadsheet's #N/A, #REF! or #### is damaged data, and no comment.
-_COMMENT = r'[\s"]*(%|sep=|#(?![A-Z#¡¿][A-Z#/0!?]*"?[,;\t][\s"]*[\d#]))'
+_COMMENT = r'[\s"]*(%|sep=.[\s,;"]*$|#(?![A-Z#¡¿][A-Z#/0!?]*"?[,;\t][\s"]*[\d#]))'
 is_row = re.compile(rf'(?![\s,;"]*$|{_COMMENT})').match
-
-
-def read_head(file: TextIO) -> tuple[list[str], list[str]]:
-    """The comments above the first row, and the lines of the first rows."""
-    file.seek(0)
-    comments = list(filter(str.strip, takewhile(lambda line: not is_row(line), file)))
-    file.seek(0)
-    return comments, list(islice(filter(is_row, file), HEAD))
-
-
-def blocks(file: TextIO, start: int = 1) -> Iterator[str]:
-    """Many whole lines at a time, from the line `start` on."""
-    file.seek(0)
-    for _ in range(1, start):
-        file.readline()
-    return iter(lambda: file.read(2**16) + file.readline(), "")
 
 
 def line_error(number: int, line: str, problem: str) -> ValueError:
@@ -46,97 +30,102 @@ class Table(NamedTuple):
     file: TextIO
     delimiter: str | None = None  # None stands for any run of spaces and tabs
     rewrite: Callable[[str], str] = str  # applied to whole lines before they are split
-    allows_names: bool = False
-    skipped: int = 0  # the rows above the body
     start: int = 1  # the number of the first line
 
-    def head(self) -> list[list[str]]:
-        return [row for _, _, row in islice(self._rows(), HEAD)]
+    def lines(self) -> Iterator[tuple[int, str]]:
+        self.file.seek(0)
+        return islice(enumerate(self.file, 1), self.start - 1, None)
+
+    def blocks(self) -> Iterator[str]:
+        """Many whole lines at a time."""
+        _, text = next(self.lines(), (0, ""))
+        while text := text + self.file.read(2**17) + self.file.readline():
+            is_open = '"' in text and text.count('"') % 2  # a quoted cell may go on
+            yield text + self.file.read() if is_open else text
+            text = ""
+
+    def comments(self) -> list[str]:
+        """Those above the first row."""
+        above = takewhile(lambda pair: not is_row(pair[1]), self.lines())
+        return [line for _, line in above if line.strip()]
+
+    def first_lines(self) -> list[str]:
+        return list(islice((line for _, line in self.lines() if is_row(line)), 100))
+
+    def head(self) -> Head:
+        return [cells for _, _, cells in islice(self.rows(self.lines()), 100)]
+
+    def below_first_row(self) -> "Table":
+        lines = self.lines()
+        next(self.rows(lines))
+        return self._replace(start=next(lines, (2**62, ""))[0])
 
     def error(self, row: Any, problem: str) -> ValueError:
-        number, line, _ = next(islice(self._rows(), row, None))
+        number, line, _ = next(islice(self.rows(self.lines()), row, None))
         return line_error(number, line, problem)
 
-    def read(self, ids: list[int], weight: int | None, width: int, advice: str = "") -> list[Any]:
-        """The columns of ids, then the weights or None. No row may be wider than `width`."""
-        used, feed = ids if weight is None else [*ids, weight], _Feed(self)
-        try:
-            columns = self._load(feed, ids, weight, width)
-        except (ValueError, Warning, IndexError, StopIteration):
-            columns = None
-        if columns is None:
-            if not feed.has_quotes:  # a fault is likely where NumPy stopped, so look there first
-                last = self._replace(file=io.StringIO(feed.text), skipped=0, start=feed.start)
-                for column, found in last._split(used, width, advice).items():
-                    if column == weight or not self.allows_names:
-                        (cells.floats if column == weight else cells.integers)(found, last.error)
-            columns = self._split(used, width, advice)
-        ends = cells.parse_ids([columns[column] for column in ids], self.allows_names, self.error)
-        if weight is None:
-            return [*ends, None]
-        return [*ends, cells.parse_weights(columns[weight], self.delimiter, self.error)]
+    def rows(self, lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str, list[str]]]:
+        """Each row's line number, first line, and cells without the empty ones at its end."""
+        later = (line for _, line in lines)  # for a quoted line break
+        for number, line in (pair for pair in lines if is_row(pair[1])):
+            delimiter, text = self.delimiter or " ", self.rewrite(line).rstrip() + "\n"
+            if delimiter == " " or (delimiter == "\t" and "\t" not in line):
+                delimiter, text = " ", text.replace("\t", " ")
+            options: Any = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
+            try:
+                cells = list(map(str.strip, next(csv.reader(chain([text], later), **options))))
+            except csv.Error as error:
+                raise line_error(number, line, f"check its cells' quotes ({error})") from None
+            while cells and not cells[-1]:
+                cells.pop()
+            yield number, line, cells
 
-    def _load(self, feed: "_Feed", ids: list[int], weight: int | None, width: int) -> Any:
-        start, first, _ = next(self._rows())
-        kinds, converters = cells.plan_parsing(self.head(), ids, weight, self.delimiter)
+    def read(self, parsers: dict[int, Parser], width: int, advice: str = "") -> list[np.ndarray]:
+        """The columns at these positions. No row may be wider than `width`."""
+        blocks = [[np.empty(0, parser.dtype) for parser in parsers.values()]]
+        start = self.start
+        for text in self.blocks():
+            lines = self.rewrite(text).removesuffix("\n").split("\n")
+            try:
+                blocks.append(self._load(text, lines, parsers, width))
+            except (ValueError, Warning):
+                blocks += self._parse(enumerate(io.StringIO(text), start), parsers, width, advice)
+            start += len(lines)
+        return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+
+    def _load(self, text: str, lines: list[str], parsers: dict[int, Parser], width: int) -> Any:
+        if "#" in text or "%" in text or not (is_row(lines[0]) and is_row(lines[-1])):
+            lines = list(filter(is_row, lines))
+        converters = {at: found.converter for at, found in parsers.items() if found.converter}
         options: Any = {"delimiter": self.delimiter, "comments": None, "quotechar": '"', "ndmin": 1}
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # older NumPy only warns when it cuts 1.5 to an integer
-            found = np.loadtxt([self.rewrite(first)], object, **options).size
-            dtype = [("", kinds.get(column, "U1")) for column in range(found)]
-            lines = chain.from_iterable(feed.lines(start))
+            count = max(np.loadtxt(lines[:1], object, **options).size, width)
+            dtype = [("", parsers[at].dtype if at in parsers else "U1") for at in range(count)]
             table = np.loadtxt(lines, dtype, converters=converters, **options)
-        has_surplus = any((table[f"f{column}"] != "").any() for column in range(width, found))
-        if has_surplus or (feed.has_quotes and feed.count != len(table)):
-            raise ValueError("a row is too wide, or NumPy read on to find a closing quote")
-        return {column: cells.checked(table[f"f{column}"], column in ids) for column in kinds}
+        is_split_alike = len(table) == len(lines) and lines[-1].count('"') % 2 == 0
+        if '"' in text and (not is_split_alike or f'{self.delimiter} "' in text):
+            raise ValueError("NumPy overlooks a quote that is left open, or follows a space")
+        has_surplus = any((table[f"f{at}"] != "").any() for at in range(width, count))
+        floats = (at for at, parser in parsers.items() if parser.dtype == "f8")
+        if has_surplus or not all(parsers[at].is_sound(table[f"f{at}"]).all() for at in floats):
+            raise ValueError("a row is too wide, or a number needs a closer look")
+        return [table[f"f{at}"] for at in parsers]
 
-    def _split(self, used: list[int], width: int, advice: str) -> dict[int, np.ndarray]:
-        columns: dict[int, list[str]] = {column: [] for column in used}
-        least = max(used) + 1
-        for number, line, row in self._rows():
-            if not least <= len(row) <= width:
-                problem = f"expected {least if len(row) < width else width} cells, found {len(row)}"
+    def _parse(self, lines: Any, parsers: dict[int, Parser], width: int, advice: str) -> list[Any]:
+        least = 1 + max(at for at, parser in parsers.items() if parser.dtype != "bool")
+        if not self.delimiter and len(parsers) < least:
+            least = width  # an empty cell leaves no trace between spaces, and shifts the others
+        rows = []
+        for number, line, cells in self.rows(lines):
+            if not least <= (found := len(cells)) <= width:
+                problem = f"expected {least if found < least else width} cells, found {found}"
                 raise line_error(number, line, problem + advice)
-            for column in used:
-                columns[column].append(row[column])
-        return {column: np.array(found, object) for column, found in columns.items()}
-
-    def _rows(self) -> Iterator[tuple[int, str, list[str]]]:
-        """Each row's line number, first line, and cells without the empty ones at its end."""
-        self.file.seek(0)
-        lines = enumerate(self.file, self.start)
-        later = (line for _, line in lines)  # for a quoted line break
-        for index, (number, line) in enumerate(pair for pair in lines if is_row(pair[1])):
-            delimiter, text = self.delimiter or " ", self.rewrite(line.rstrip() + "\n")
-            if delimiter == " " or (delimiter == "\t" and "\t" not in line):
-                delimiter, text = " ", text.replace("\t", " ")
-            reader = csv.reader(
-                chain([text], later), delimiter=delimiter, skipinitialspace=True, strict=True
-            )
+            cells += [""] * (width - found)
             try:
-                row = [cell.strip() for cell in next(reader)]
-            except csv.Error as error:
-                raise line_error(number, line, f"check its cells' quotes ({error})") from None
-            while row and not row[-1]:
-                row.pop()
-            if index >= self.skipped:
-                yield number, line, row
-
-
-class _Feed:
-    """Hands NumPy the lines that hold rows, a block at a time, and remembers the last block."""
-
-    def __init__(self, table: Table) -> None:
-        self.table, self.text, self.start, self.count, self.has_quotes = table, "", 1, 0, False
-
-    def lines(self, start: int) -> Iterator[list[str]]:
-        for text in blocks(self.table.file, start):
-            self.text, self.start = text, start
-            lines = self.table.rewrite(text).removesuffix("\n").split("\n")
-            start += len(lines)
-            if "#" in text or "%" in text or not is_row(lines[-1]):
-                lines = list(filter(is_row, lines))
-            self.count += len(lines)
-            self.has_quotes |= '"' in text
-            yield lines
+                rows.append([parser.parse(cells[at]) for at, parser in parsers.items()])
+            except ValueError as error:
+                raise line_error(number, line, str(error)) from None
+        columns = zip(*rows, strict=True)
+        arrays = [np.array(cells, "O" if isinstance(cells[0], str) else None) for cells in columns]
+        return [arrays] if rows else []

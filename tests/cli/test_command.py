@@ -69,6 +69,15 @@ def test_own_file(backend, tmp_path, capsys, content, description):
     assert description in out and "spmm, width 64" in out and "Training" not in out
 
 
+@pytest.mark.parametrize("columns", ["0,2,3", "h,t,w"])
+def test_columns(tmp_path, capsys, columns):
+    (path := tmp_path / "graph").write_text("h r t w\n0 likes 1 2\n1 likes 2 5\n")
+    assert main([str(path)]) == 2
+    assert "--columns" in capsys.readouterr().err
+    assert main(["--columns", columns, str(path)]) == 0
+    assert "3 nodes, directed, 2 edges, weights from 2 to 5" in capsys.readouterr().out
+
+
 def test_bad_input_gets_a_message(tmp_path, capsys):
     path = tmp_path / "graph"
     assert main([str(path)]) == 2

@@ -150,7 +150,7 @@ def test_a_huge_claim_is_refused_before_memory_is_spent(read, name):
 
 
 def test_a_false_shape_below_the_limit(read):
-    with pytest.raises(ValueError, match="edge_index"):
+    with pytest.raises(ValueError, match="expected 16000 bytes"):
         read(false_shape("edge_index", (2, 1000)))
 
 

@@ -53,16 +53,16 @@ def test_matrix_market_forms(tmp_path, text, expected, kind):
     ("text", "message"),
     [
         ("coordinate complex hermitian\n1 1 1\n1 1 1 0", "complex"),
-        ("coordinate real\n1 1 0", "four words"),
-        ("coordinate real upper\n1 1 0", "'upper'"),
-        ("array pattern general\n1 1\n1", "pattern has no values"),
+        ("coordinate real\n1 1 0", "real' is not of the form"),
+        ("coordinate real upper\n1 1 0", "upper' is not of the form"),
+        ("array pattern general\n1 1\n1", "is not of the form"),
         ("coordinate real general\n", "size is missing"),
         ("coordinate real general\n2 2\n", "line 2 .*rows columns entries"),
         ("coordinate real general\n3000000000 1 0\n", "3000000000"),
         ("coordinate real general\n2 2 2\n1 1 1", "promises 2 entries, but 1"),
         ("array real general\n1 1\n1\n2", "promises 1 entries, but 2"),
-        ("coordinate real general\n2 2 1\n0 1 1", "line 3 .*row 0 is not in 1 to 2"),
-        ("coordinate real general\n2 2 1\n1 3 1", "line 3 .*column 3"),
+        ("coordinate real general\n2 2 1\n0 1 1", "line 3 .*rows count from 1 to 2"),
+        ("coordinate real general\n2 2 1\n1 3 1", "line 3 .*columns from 1 to 2"),
         ("coordinate real general\n2 2 1\n1 1 1.5D+03", r"line 3 .*'1\.5D\+03'"),
         ("coordinate pattern general\n2 2 1\n1 1 7", "line 3 .*expected 2 cells"),
         ("coordinate real symmetric\n2 3 0", "square"),
@@ -80,6 +80,7 @@ def test_a_matrix_is_never_taken_for_an_edge_list(tmp_path):
     (tmp_path / "a.mtx").write_text("2 2 1\n1 2 1\n")
     with pytest.raises(ValueError, match="MatrixMarket .* is missing"):
         dense(tmp_path / "a.mtx")
+    (tmp_path / "a.mtx").write_text("%%MatrixMarket matrix array real general\n1 1\n1\n")
     np.savez(tmp_path / "a.npz", **CSR)
     for name in ("a.mtx", "a.npz"):
         with pytest.raises(ValueError, match="relabel applies to lists of edges"):
@@ -113,11 +114,14 @@ def test_edge_index_npz(tmp_path):
         (CSR | {"indices": [0, 1.5]}, "indices must hold integers"),
         (CSR | {"indptr": [0, 10**9, 2]}, "indptr must rise"),
         (CSR | {"indptr": [0, 1, 1]}, "indptr must rise"),
-        (CSR | {"indptr": [0, 2]}, "indptr must have shape"),
+        (CSR | {"indptr": [-5, 1, 2]}, "start with 0"),
+        (CSR | {"indptr": [0, 9, 0], "indices": np.zeros(0, int), "data": []}, "indptr must rise"),
+        (CSR | {"shape": [3, 2], "indptr": [0, 1, 2, 2]}, "exceeds"),
+        (CSR | {"indptr": [0, 2]}, "index pointer size"),
         (CSR | {"format": "csc", "shape": [2, 2]}, "indices holds 2"),
-        (CSR | {"format": "bsr", "data": np.ones((2, 1, 2))}, "do not tile"),
+        (CSR | {"format": "bsr", "data": np.ones((2, 1, 2))}, "exceeds"),
         (CSR | {"format": "coo", "row": [0, 2**32], "col": [0, 0]}, "row holds 4294967296"),
-        (CSR | {"format": "coo", "row": 0, "col": [0, 1]}, "same length"),
+        (CSR | {"format": "coo", "row": 0, "col": [0, 1]}, "must match"),
         (CSR | {"format": "coo"}, "row is missing"),
         (CSR | {"format": "dia", "offsets": [2**32]}, "offsets holds"),
         (CSR | {"format": "lil"}, "'lil'"),
@@ -149,7 +153,7 @@ class Trap:
         return open, (str(self.path), "w")
 
 
-@pytest.mark.parametrize("name", ["edge_index", "data", "_is_array"])
+@pytest.mark.parametrize("name", ["edge_index", "data", "shape"])
 def test_pickled_arrays_are_not_loaded(tmp_path, name):
     np.savez(tmp_path / "a.npz", **CSR | {name: np.array(Trap(tmp_path / "sprung"))})
     with pytest.raises(ValueError, match="pickle"):
