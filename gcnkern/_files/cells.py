@@ -30,17 +30,17 @@ class Parser(NamedTuple):
 
 def weights(sample: list[str], delimiter: str | None = None) -> Parser:
     """1,234 or 1.234 is a fraction only if the sample shows its mark to be the decimal one."""
-    sure = "".join(cell for cell in sample if not _may_be_thousands(cell))
+    sure = "".join(cell for cell in sample if is_number(cell) and not _may_be_thousands(cell))
     mark = "," if "," in sure else "." if "." in sure or delimiter != ";" else ""
     other = "." if mark == "," else "," if "." in "".join(sample) else None
 
     def parse(cell: str) -> float:
         if (cell := cell.strip())[-4:-3] != mark and _may_be_thousands(cell):
             raise ValueError(f"{cell!r} is ambiguous; write {cell[:-4]}{cell[-3:]} or {cell}0")
-        if other and other in cell:
-            raise ValueError(f"write {cell[:40]!r} and the other weights with one decimal mark")
         if not is_number(cell) or not math.isfinite(weight := float(cell.replace(",", "."))):
             raise ValueError(f"the weight {cell[:40]!r} is not a plain, finite number")
+        if other and other in cell:
+            raise ValueError(f"write {cell[:40]!r} and the other weights with one decimal mark")
         return weight
 
     if mark == ",":
@@ -62,14 +62,18 @@ def integers(sample: list[str]) -> Parser:
     return Parser(parse, "f8", None, lambda ids: (ids == ids.round()) & (abs(ids) < 1e11))
 
 
+def _has_thousands(sample: list[str], cell: str) -> bool:
+    return bool(_may_be_thousands(cell)) and any(map(is_integer, sample))
+
+
 def _integer(sample: list[str], cell: str) -> int:
     if is_integer(cell := cell.strip()):
         return int(cell)
+    if _has_thousands(sample, cell):
+        raise ValueError(f"write the id {cell!r} with no point or thousands separator")
     number = Decimal(cell.replace(",", ".") if is_number(cell) else "nan")
     if number != number.to_integral_value():
         raise ValueError(f"{cell[:40]!r} is not an integer id; if it is a name, {RELABEL}")
-    if _may_be_thousands(cell) and any(map(is_integer, sample)):
-        raise ValueError(f"write the id {cell!r} with no point or thousands separator")
     # This spares the 1e+05 that R writes for round ids, but not a spreadsheet's 1.23457E+11.
     _, digits, exponent = number.as_tuple()
     is_cut = int(exponent) > 0 and (len(digits) > 2 or abs(number) >= 10**11)
@@ -85,8 +89,8 @@ def labels(sample: list[str], blocks: Iterable[str]) -> Parser:
     def parse(cell: str) -> str:
         if is_no_name(name := cell.strip()):
             raise ValueError(f"{name[:40]!r} marks a missing value or a comment, and is no name")
-        other = spellings.setdefault(_integer(sample, name), name) if _is_numeral(name) else name
-        if other != name:
+        is_numeral = _is_numeral(name) or _has_thousands(sample, name)
+        if is_numeral and (other := spellings.setdefault(_integer(sample, name), name)) != name:
             raise ValueError(f"{name[:40]!r} may or may not be {other[:40]!r}; write them alike")
         return name
 

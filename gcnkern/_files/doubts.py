@@ -80,7 +80,8 @@ def check_names(body: Table, names: list[str], edges: Entries, width: int, is_to
     lines = body.lines() if any("#" in text or "%" in text for text in body.blocks()) else ()
     for number, line in (pair for pair in lines if is_tight(pair[1])):
         cells = re.sub(r'"[^"]*"| # .*', "x", line).strip(",; \n").split(body.delimiter)
-        if not is_row(line) and 1 < len(cells) <= width:
+        could_weigh = edges.weights is None or any(is_number(cell.strip()) for cell in cells)
+        if not is_row(line) and 1 < len(cells) <= width and could_weigh:
             raise line_error(number, line, "no name starts with # or %; if a comment, add a space")
 
 

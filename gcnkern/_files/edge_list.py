@@ -32,12 +32,13 @@ def read_edge_list(file: TextIO, suffix: str, columns: header.Columns, relabel: 
         raise table.error(0, "the file holds no edges below these column names")
     width = len(names or head[0])
     try:
-        if width < 2 or (width > 2 and (suffix == ".adjlist" or "\n# GMT " in comments)):
+        is_adjacency = suffix == ".adjlist" or "\n# GMT " in comments
+        if width < 2 or (width > 2 and is_adjacency) or (width > 3 and has_attributes):
             raise ValueError(f"expected two ids{doubts.RAGGED}")
         used = header.find_columns(columns, names, head)
         if has_attributes and not (columns or any("'weight'" in text for text in table.blocks())):
             used = used[:2]
-        is_told = columns or konect or has_attributes
+        is_told = columns or (konect and not names) or has_attributes
         if not is_told and (doubt := doubts.of_weights(head, used, names)):
             raise ValueError(f"{doubt}; {header.ASK}")
     except ValueError as error:
@@ -51,8 +52,9 @@ def read_edge_list(file: TextIO, suffix: str, columns: header.Columns, relabel: 
     ids = cells.labels(ends, body.blocks()) if relabel else cells.integers(ends)
     parsers = dict(zip(used, [ids, ids, cells.weights(samples[-1], delimiter)], strict=False))
     parsers |= _directions(names or [""] * width, head, used)
-    width += bool(konect) and width == 3  # KONECT's fourth column is a time, which some rows lack
-    advice = doubts.RAGGED if len(set(map(len, table.head()))) > 1 else ""
+    if konect and not names and width == 3:
+        width = 4  # a time, which some rows lack
+    advice = doubts.RAGGED if not delimiter and len(set(map(len, table.head()))) > 1 else ""
     senders, receivers, *rest = body.read(parsers, width, advice)
     weights = rest.pop(0) if len(used) > 2 else None
     if konect and konect[1] == "bip":  # each side has its own ids
@@ -85,7 +87,8 @@ def _unwrap_weights(text: str) -> str:
 def _cut_remarks(delimiter: str | None, text: str) -> str:
     """Where a cell may hold spaces, a # starts a remark only after a number."""
     before = rf"{delimiter} *[\d.eE+-]+(?:,\d+)? +|\t(?=# )" if delimiter else r"[ \t]"
-    return re.sub(rf'("[^"\n]*")|({before})#.*', r"\1\2", text) if "#" in text else text
+    remark = rf'("[^"\n]*")|({before})#(?![0-9a-fA-F]{{6}}\b).*'  # and never a colour
+    return re.sub(remark, r"\1\2", text) if "#" in text else text
 
 
 def _delimiter(head: str) -> str | None:
@@ -102,7 +105,7 @@ def _delimiter(head: str) -> str | None:
 
 def _directions(names: list[str], head: Head, used: list[int]) -> dict[int, cells.Parser]:
     """Columns such as Gephi's Type, read as whether each edge goes both ways."""
-    found = {}
+    found: dict[int, tuple[str, ...]] = {}
     for at, name in enumerate(map(str.lower, names)):
         says = {cell.lower() for row in head for cell in row[at : at + 1]}
         if name.endswith("directed"):

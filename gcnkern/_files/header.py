@@ -13,7 +13,7 @@ _ROLES = re.compile(
     r"(?:(?P<sender>source|src|from|sender|origin|start)"
     r"|(?P<receiver>target|tgt|dst|dest|destination|to|receiver|recipient|end)"
     r"|(?P<weight>weights?|edgeweight)"
-    r"|(?P<amount>2|.*(cost|count|distance|length|rating|score|value))"
+    r"|(?P<amount>2|w|.*(cost|count|distance|length|rating|score|value))"
     r"|(?P<index>id|index|idx|edge|no|row|level0|unnamed0\d*|)"
     r"|(?P<remark>.*(timestamp|date|type|label|name|directed)|(unix)?(ts|time)|year|key"
     r"|notes?|comments?))(?:node|vertex)?(?:id)?"
@@ -30,7 +30,7 @@ def split_off(table: Table, columns: Columns, relabel: bool) -> tuple[list[str],
     """The columns' names, if they have any, and the rows of edges."""
     first, *below = table.head()
     number, line, _ = next(table.rows(table.lines()))
-    if line[0] == " " and below and len(below[0]) == len(first) + 1:
+    if not table.delimiter and line[0] == " " and below and len(below[0]) == len(first) + 1:
         first = ["", *first]  # the space that pandas writes above its index
     if _names_ends(first, columns) or _are_names(first, below, relabel, columns):
         return first, table.below_first_row()
@@ -50,9 +50,9 @@ def _names_ends(names: list[str], columns: Columns) -> bool:
 def _are_names(first: list[str], below: Head, relabel: bool, columns: Columns) -> bool:
     if numbers := list(filter(is_number, first)):  # pandas numbers the columns that have no names
         has_label = {"index", "weight"} & set(map(role, first)) and all(row[0] for row in below)
-        are_floats = below and all("." in cell for row in below for cell in row[:2])
+        differ = below and not any(is_integer(cell) for row in below for cell in row[:2])
         is_counted = len(numbers) > 1 and numbers == list(map(str, range(len(numbers))))
-        return is_counted and bool(has_label or (are_floats and first[0] == "0"))
+        return is_counted and bool(has_label or (differ and first[0] == "0"))
     has_numbers = any(all(map(is_number, cells)) for cells in zip(*below, strict=False))
     may_be_edge = relabel and not has_numbers and (len(first) == 2 or columns)
     return not may_be_edge and not any(map(is_no_name, filter(None, first[1:])))
@@ -86,7 +86,8 @@ def _named_columns(names: list[str], head: Head) -> list[int]:
         unknown = [cells[at] for at in others if roles[at] != "amount"]
         is_open = any(all(is_integer(cell) or not is_number(cell) for cell in at) for at in unknown)
         is_open |= len(ends) < 2 or any(roles[at] in ("weight", "remark") for at in ends)
-        if is_open or roles[ends[0]] == "receiver" or roles[ends[1]] == "sender":
+        unfit = ("receiver", "index") if others else ("receiver",)
+        if is_open or roles[ends[0]] in unfit or roles[ends[1]] == "sender":
             raise ValueError(f"cannot tell which columns hold the ids; {ASK}")
     weights = [at for at, found in enumerate(roles) if found == "weight"] or others
     if len(weights) > 1:

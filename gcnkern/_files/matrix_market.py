@@ -1,7 +1,7 @@
 """Matrix Market files. `scipy.io.mmread` will not do: it reads 0,5 as 0 and 1.5D+03 as 1.5."""
 
 import re
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -42,6 +42,7 @@ def _read_body(body: Table, size: list[str], form: str, field: str, symmetry: st
     if not is_general and height != width:
         raise ValueError(f"a {symmetry} matrix must be square, not {height} x {width}")
     weights = cells.weights([row[-1] for row in body.head() if row])
+    values: Any
     if form == "array":  # values run down the columns, or down their lower parts
         (values,) = body.read({0: weights}, width=1)
         count = height * width if is_general else height * (height + 1 - 2 * is_skew) // 2

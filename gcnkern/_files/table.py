@@ -96,7 +96,7 @@ class Table(NamedTuple):
     def _load(self, text: str, lines: list[str], parsers: dict[int, Parser], width: int) -> Any:
         if "#" in text or "%" in text or not (is_row(lines[0]) and is_row(lines[-1])):
             lines = list(filter(is_row, lines))
-        converters = {at: found.converter for at, found in parsers.items() if found.converter}
+        converters: Any = {at: way.converter for at, way in parsers.items() if way.converter}
         options: Any = {"delimiter": self.delimiter, "comments": None, "quotechar": '"', "ndmin": 1}
         with warnings.catch_warnings():
             warnings.simplefilter("error")  # older NumPy only warns when it cuts 1.5 to an integer

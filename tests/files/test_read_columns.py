@@ -170,6 +170,8 @@ def test_whole_floats_are_integers_unless_that_merges_nodes(named):
     assert named("10.0 9.0 / 9.0 1e+05") == [(9, 10**5, 1), (10, 9, 1)]
     with pytest.raises(ValueError, match=r"line 2 .*'1\.0' may or may not be '1'"):
         named("1 2 / 2 1.0")
+    with pytest.raises(ValueError, match="line 2 .*thousands"):
+        named("1\t2 / 1,203\t2")
 
 
 @pytest.mark.parametrize("relabel", [False, True])
@@ -246,6 +248,18 @@ def test_the_adjacency_arrays_of_a_benchmark_archive(read):
     np.savez(file := io.BytesIO(), **arrays | {"adj_indices": [1, 3]})
     with pytest.raises(ValueError, match="adj_indices holds 3"):
         read(file.getvalue())
+
+
+def test_headers_above_names(named):
+    assert named("0,1 / ant,bee") == [("ant", "bee", 1)]
+    assert named("#node1 node2 score / ant bee 0.5") == [("ant", "bee", 0.5)]
+    assert named("source target colour weight / ant bee #ff0000 2") == [("ant", "bee", 2)]
+
+
+@pytest.mark.parametrize("text", ["id,a,b / 0,5.0,6.0", "% sym / a,b,weight / 0,1,0,5"])
+def test_a_header_does_not_hide_a_surplus_column(named, text):
+    with pytest.raises(ValueError, match="columns=|found 4"):
+        named(text)
 
 
 def test_a_first_row_with_a_gap_is_no_header(named):
