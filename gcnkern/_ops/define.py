@@ -108,7 +108,7 @@ class Operation:
 
     def __call__(self, *args: Any, in_op: bool = False) -> Any:
         first, kernel = args[0], self.kernel
-        mode = route(args[self.on_graph], in_op)
+        mode = route(args[1] if self.on_graph else first, in_op)
         if self.on_graph and (first.pattern if self.on_operator else first).is_shard:
             if self.shard is None:
                 return self.fallback(*args)

@@ -162,7 +162,7 @@ def test_unsorted_indices_are_shared_until_one_repeats():
     indices = torch.randperm(200).expand(2, -1).contiguous()
     x = torch.sparse_coo_tensor(indices, torch.ones(200))
     assert dropout(x)._indices().data_ptr() == indices.data_ptr()
-    indices.numpy()[:, 100:] = indices[:, :100]
+    indices.data[:, 100:] = indices[:, :100]
     assert dropout(x).to_dense().unique().tolist() == [0, 4]
 
 
