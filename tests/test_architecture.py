@@ -54,7 +54,9 @@ def test_only_its_own_files_use_a_graphs_private_members():
     members = set(dir(graph)) - set(dir(torch.nn.Module()))
     private = re.compile(rf"\.({'|'.join(name for name in members if name[0] == '_')})\b")
     users = {name for name, text in SOURCES.items() if private.search(text)}
-    assert users == {"_graph/graph.py", "_graph/member.py", "_graph/ties.py"}
+    # Graph and ShardedGraph are the two subclasses of Member.
+    subclasses = {"_graph/graph.py", "distributed/_graph.py"}
+    assert users == subclasses | {"_graph/member.py", "_graph/ties.py"}
 
 
 def test_torchs_private_api_is_in_one_file():
