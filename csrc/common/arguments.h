@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <limits>
 #include <optional>
 #include <vector>
@@ -155,11 +156,16 @@ class Arguments final : public Workspace {
     return strided_view(walkable(tensor, 0), 0).value_or(Dense{});
   }
 
+  Dense dense(const Tensor& tensor, const char* name, const Shape& shape, ScalarType type) {
+    check(tensor, name, type);
+    const auto sizes = tensor.sizes();
+    STD_TORCH_CHECK(std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end()),
+                    "gcnkern: ", name, " has the wrong shape");
+    return dense(tensor);
+  }
+
   Dense dense(const OptionalTensor& tensor, const char* name, const Shape& shape) {
-    if (!tensor) return {};
-    check(*tensor, name, type_);
-    STD_TORCH_CHECK(shape_of(*tensor) == shape, "gcnkern: ", name, " has the wrong shape");
-    return dense(*tensor);
+    return tensor ? dense(*tensor, name, shape, type_) : Dense{};
   }
 
  private:

@@ -4,15 +4,16 @@
 //   static void on_allocation(void* data, int64_t bytes);
 //   void spmm(const Operator&, const Signals&, const Step&, Workspace&);
 //   void recurrence(const Operator&, const Signals&, const Recurrence&, Workspace&);
-//   void sddmm(const SampledProduct&, const Signals&, Workspace&);
-// None is called for an empty output. Inputs can still be empty: a pattern with no entries or no
-// columns, or a sampled product over no features, which gives zeros.
+//   void walk(const Walk&, const Signals&, Workspace&);
+// None is called for an empty output, or with no features. A pattern may have no entries or
+// columns.
 #pragma once
 
 #include <torch/csrc/stable/library.h>
 
 #include "common/arguments.h"
 #include "common/recurrence.h"
+#include "common/walk_op.h"
 
 namespace gcnkern {
 
@@ -113,23 +114,6 @@ struct Ops {
     return y;
   }
 
-  static Tensor sddmm(Tensor offsets, Tensor columns, Tensor plan, Tensor order, Tensor left,
-                      Tensor right) {
-    const Signals signals = signals_of(right);
-    Backend backend(right);
-    Arguments<Backend> args(right);
-    Shape shape = shape_of(right);
-    int64_t& nodes = shape[shape.size() - 2];
-    const Csr csr = args.csr(offsets, columns, plan, nodes);
-    nodes = csr.rows;
-    Tensor out = args.empty({csr.entries}, args.accumulation_type());
-    const SampledProduct product{csr, args.indices(order, "order", csr.entries),
-                                 args.dense(left, "left", shape), args.dense(right),
-                                 out.mutable_data_ptr()};
-    if (csr.entries > 0) backend.sddmm(product, signals, args);
-    return out;
-  }
-
   static void register_all(torch::stable::detail::StableLibrary& library) {
     library.impl("csr_spmm", TORCH_BOX(&spmm));
     library.impl("csr_spmm_into", TORCH_BOX(&spmm_into));
@@ -137,7 +121,8 @@ struct Ops {
     library.impl("csr_filter", TORCH_BOX(&filter));
     library.impl("csr_adjoint", TORCH_BOX(&adjoint));
     library.impl("csr_clenshaw", TORCH_BOX(&clenshaw));
-    library.impl("csr_sddmm", TORCH_BOX(&sddmm));
+    Operations::for_each(
+        [&](auto op) { library.impl(op.kName, WalkOp<Backend, decltype(op)>::run); });
   }
 
  private:

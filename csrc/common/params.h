@@ -92,14 +92,6 @@ struct Collection {
   bool starts;  // total holds nothing yet, and counts as zero
 };
 
-// out[order[e]] = sum over batch and width of left[row of e] * right[columns[e]].
-struct SampledProduct {
-  Csr csr;
-  const int32_t* order;  // [entries], a permutation
-  Dense left, right;
-  void* out;  // [entries], accumulation type
-};
-
 // Uninitialised scratch memory on the call's device, valid for the work that the call enqueues.
 class Workspace {
  public:

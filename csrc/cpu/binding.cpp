@@ -1,5 +1,4 @@
 // Registers the CPU engine with torch, on torch's own thread pool.
-#include "common/extrema_ops.h"
 #include "common/ops.h"
 #include "common/preparation_ops.h"
 #include "cpu/convolution_ops.h"
@@ -41,7 +40,6 @@ struct Backend : Engine {
 
 STABLE_TORCH_LIBRARY_IMPL(gcnkern, CPU, library) {
   Ops<Backend>::register_all(library);
-  ExtremaOps<Backend>::register_all(library);
   PreparationOps<Backend>::register_all(library);
   DropoutOps<Backend>::register_all(library);
   LinearOps<Backend>::register_all(library);

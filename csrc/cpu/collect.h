@@ -45,8 +45,8 @@ void collect_block(const Collection& work, const Block& block, void* dots) {
   constexpr int kVectors = 4, kWidth = kVectors * Simd<T>::kLanes;
   for (int64_t first = block.columns.begin; first < block.columns.end; first += kWidth) {
     const int64_t left = block.columns.end - first;
-    with_exact_tile<T, kVectors>(left < kWidth ? left : kWidth,
-                                 [&](auto tile) { collect_tile(tile, work, block, first, dots); });
+    with_tile<T, kVectors>(left < kWidth ? left : kWidth,
+                           [&](auto tile) { collect_tile(tile, work, block, first, dots); });
   }
 }
 

@@ -11,16 +11,6 @@ constexpr int kCounters = kVectorBytes / 4;
 constexpr int64_t kGroup = 128 * kCounters;
 static_assert(kDropoutTask % kGroup == 0);
 
-GCNKERN_INLINE bool any(Words bits) {
-#if defined(__AVX512F__)
-  return _mm512_test_epi32_mask((__m512i)bits, (__m512i)bits);
-#elif defined(__AVX2__)
-  return !_mm256_testz_si256((__m256i)bits, (__m256i)bits);
-#else
-  return ((Pair)bits)[0] | ((Pair)bits)[1];
-#endif
-}
-
 // Compares the group's numbers with p, a binary digit at a time, until p or the ties run out. That
 // is exact for any p, and takes one random bit an element at p = 0.5 and about twelve at worst.
 GCNKERN_INLINE Bits kept_in_group(int64_t start, uint64_t key, double p) {
@@ -74,18 +64,6 @@ bool streams(const Dropout& dropout) {
          dropout.y != dropout.x && reinterpret_cast<uintptr_t>(dropout.y) % kCacheLine == 0;
 }
 
-GCNKERN_INLINE void stream(void* target, Floats value) {
-#if defined(__AVX512F__)
-  _mm512_stream_ps(static_cast<float*>(target), value);
-#elif defined(__AVX2__)
-  _mm256_stream_ps(static_cast<float*>(target), value);
-#elif defined(__x86_64__)
-  _mm_stream_ps(static_cast<float*>(target), value);
-#else
-  std::memcpy(target, &value, sizeof value);
-#endif
-}
-
 template <typename T, bool kGated>
 void drop_range(const Dropout& dropout, Range range) {
   using S = Simd<T>;
@@ -100,7 +78,7 @@ void drop_range(const Dropout& dropout, Range range) {
   const auto drop = [&](int64_t at, Vec factor, auto... tail) __attribute__((always_inline)) {
     Vec value = S::load(x + at, tail...);
     if constexpr (kGated) value = S::load(gate + at, tail...) <= 0 ? Vec{} : value;
-    if (sizeof...(tail) == 0 && is_streamed) return stream(y + at, (Floats)(value * factor));
+    if (sizeof...(tail) == 0 && is_streamed) return stream_vector(y + at, (Floats)(value * factor));
     S::store(y + at, value * factor, tail...);
   };
   for (int64_t start = range.begin; start < range.end; start += kGroup) {
@@ -120,9 +98,7 @@ void drop_range(const Dropout& dropout, Range range) {
       drop(start + done, where_set(word_at(done) >> done % 32, 0, scale), tail);
     }
   }
-#if defined(__x86_64__)
-  if (is_streamed) _mm_sfence();
-#endif
+  if (is_streamed) finish_streaming();
 }
 
 }  // namespace

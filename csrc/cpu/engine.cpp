@@ -1,4 +1,4 @@
-// Runs the two products, and the comparison, on the threads.
+// Runs the walks, and the comparison, on the threads.
 #include "cpu/engine.h"
 
 #include <cstring>
@@ -32,17 +32,26 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
   });
 }
 
-void Engine::sddmm(const SampledProduct& product, const Signals& signals, Workspace&) const {
-  if (signals.batch * signals.width == 0) {
-    std::memset(product.out, 0, product.csr.entries * accumulator_size(signals.dtype));
-    return;
-  }
-  const Kernels& kernels = selected_kernels();
-  const bool prefetch = should_prefetch(product.csr, signals);
-  const int64_t work = work_of(product.csr, signals), workers = workers_for(pool_, work);
-  const int64_t parts = tasks_for(workers, work);
-  share_tasks(pool_, workers, parts, [&](int64_t part, int64_t) {
-    kernels.sddmm(product, signals, rows_of(product.csr, part, parts), prefetch);
+void Engine::walk(const Walk& walk, const Signals& signals, Workspace&) const {
+  Csr gathered = walk.csr;  // as if all the rows that it fetches lay in one operand
+  gathered.cols = 0;
+  bool sums_signals = false;
+  Operations::visit(walk, [&](auto op) {
+    for (const Operand& input : decltype(op)::Functor::kInputs) {
+      if (input.holds == Holds::kNumber || input.by == By::kRow) continue;
+      gathered.cols += input.by == By::kColumn ? walk.csr.cols : walk.csr.entries;
+    }
+    sums_signals = op.kOutputs[0].holds == Holds::kNumber;
+  });
+  const auto kernel = selected_kernels().walk;
+  const bool prefetch = should_prefetch(gathered, signals);
+  // One task then takes all the signals of its rows, in their order.
+  const int64_t in_turn = sums_signals ? signals.batch : 1;
+  const Signals joined{signals.dtype, signals.batch / in_turn, signals.width * in_turn};
+  for_each_block(pool_, walk.csr, joined, [&](const Block& block) {
+    for (int64_t turn = 0; turn < in_turn; ++turn) {
+      kernel(walk, signals, {block.signal + turn, block.rows, {0, signals.width}}, prefetch);
+    }
   });
 }
 

@@ -81,7 +81,7 @@ inline void gemm_block(const Gemm& gemm) {
   Lookahead lookahead = lookahead_of(gemm);
   for (int64_t first = 0; first < gemm.width; first += kGemmWidth) {
     const int64_t width = gemm.width - first < kGemmWidth ? gemm.width - first : kGemmWidth;
-    with_exact_tile<float, kGemmVectors>(width, [&](auto tile) {
+    with_tile<float, kGemmVectors>(width, [&](auto tile) {
       constexpr int kRows = gemm_rows(decltype(tile)::kCount);
       int64_t row = 0;
       for (; row + kRows <= gemm.rows; row += kRows) {

@@ -3,8 +3,7 @@
 
 #include "cpu/collect.h"
 #include "cpu/gemm.h"
-#include "cpu/sddmm.h"
-#include "cpu/spmm.h"
+#include "cpu/step.h"
 
 #define GCNKERN_QUOTE(name) #name
 #define GCNKERN_NAME_OF(name) GCNKERN_QUOTE(name)
@@ -13,13 +12,10 @@ namespace gcnkern::cpu {
 namespace {
 
 void spmm(const Operator& op, Dtype dtype, const Step& step, const Block& block, bool prefetch) {
-  with_storage_type(dtype,
-                    [&](auto zero) { spmm_block<decltype(zero)>(op, step, block, prefetch); });
-}
-
-void sddmm(const SampledProduct& product, const Signals& signals, Range rows, bool prefetch) {
-  with_storage_type(signals.dtype, [&](auto zero) {
-    sddmm_rows<decltype(zero)>(product, signals, rows, prefetch);
+  with_storage_type(dtype, [&](auto zero) {
+    using T = decltype(zero);
+    reduce_rows<Product, T>(Product::walk_of(op, step), block, prefetch,
+                            StepFinish<T>(op, step, block.signal));
   });
 }
 
@@ -30,11 +26,10 @@ void collect(const Collection& work, Dtype dtype, const Block& block, void* dots
 }  // namespace
 
 namespace GCNKERN_ISA {
-void dropout(const Dropout&, Range);   // in dropout_kernels.cpp
-extern const ExtremaKernels kExtrema;  // in extrema_kernels.cpp
+void walk(const Walk&, const Signals&, const Block&, bool);  // in walk_kernels.cpp
+void dropout(const Dropout&, Range);                         // in dropout_kernels.cpp
 extern const Kernels kKernels;
-const Kernels kKernels{
-    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, sddmm, collect, gemm_block, dropout, &kExtrema};
+const Kernels kKernels{GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, gemm_block, dropout};
 }  // namespace GCNKERN_ISA
 
 }  // namespace gcnkern::cpu

@@ -1,7 +1,7 @@
 // The single-threaded CPU kernels, of which there is one set per instruction set.
 #pragma once
 
-#include "common/params.h"
+#include "common/walks.h"
 
 namespace gcnkern::cpu {
 
@@ -40,18 +40,17 @@ struct Gemm {
 };
 
 struct Dropout;
-struct ExtremaKernels;
 
 struct Kernels {
   const char* name;
   // The order of each sum follows from the row and the columns, never from the range of rows.
   void (*spmm)(const Operator&, Dtype, const Step&, const Block&, bool prefetch);
-  void (*sddmm)(const SampledProduct&, const Signals&, Range rows, bool prefetch);
+  // A Score that is summed adds to its output, unless the signal is the first.
+  void (*walk)(const Walk&, const Signals&, const Block&, bool prefetch);
   // Writes the block's dot products to `dots`, which is [width] in the accumulation type.
   void (*collect)(const Collection&, Dtype, const Block&, void* dots);
   void (*gemm)(const Gemm&);
   void (*dropout)(const Dropout&, Range elements);
-  const ExtremaKernels* extrema;
 };
 
 // The best set that this CPU runs, unless gcnkern_cpu_select chose another.

@@ -53,6 +53,19 @@ using Shorts = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 namespace gcnkern::cpu {
 namespace {
 
+GCNKERN_INLINE float sum_lanes(float lane) { return lane; }
+GCNKERN_INLINE double sum_lanes(double lane) { return lane; }
+
+GCNKERN_INLINE bool any(Words bits) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask((__m512i)bits, (__m512i)bits);
+#elif defined(__AVX2__)
+  return !_mm256_testz_si256((__m256i)bits, (__m256i)bits);
+#else
+  return ((Pair)bits)[0] | ((Pair)bits)[1];
+#endif
+}
+
 GCNKERN_INLINE Floats from_bfloat16(Shorts bits) { return (Floats)(widen(bits) << 16); }
 
 // Rounds to nearest, ties to even. The carry would turn some NaNs into other numbers.
@@ -148,25 +161,24 @@ void with_storage_type(Dtype dtype, const Body& body) {
 }
 
 // A streaming store spares reading the line that it fills. The target is aligned to the vector.
-#if defined(__AVX2__)
-constexpr bool kHasStreamingStores = true;
-
 GCNKERN_INLINE void stream_vector(void* target, Floats value) {
 #if defined(__AVX512F__)
   _mm512_stream_ps(static_cast<float*>(target), value);
-#else
+#elif defined(__AVX2__)
   _mm256_stream_ps(static_cast<float*>(target), value);
+#elif defined(__x86_64__)
+  _mm_stream_ps(static_cast<float*>(target), value);
+#else
+  std::memcpy(target, &value, sizeof value);
 #endif
 }
 
 // Other threads see streaming stores only after this.
-GCNKERN_INLINE void finish_streaming() { _mm_sfence(); }
-#else
-constexpr bool kHasStreamingStores = false;
-
-GCNKERN_INLINE void stream_vector(void*, Floats) {}
-GCNKERN_INLINE void finish_streaming() {}
+GCNKERN_INLINE void finish_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
 #endif
+}
 
 template <bool kForWriting>
 GCNKERN_INLINE void prefetch_bytes(const void* start, int64_t bytes) {

@@ -21,8 +21,7 @@ struct Tile {
   static constexpr int kLanes = Simd<T>::kLanes;
   static constexpr int kWidth = kVectors * kLanes;
   static constexpr int kBytes = kWidth * sizeof(T);
-  static constexpr bool kIsWidest = kVectors == kMaxAccumulators && !kCut;
-  static constexpr bool kCanStream = kHasStreamingStores && !kCut && sizeof(T) == sizeof(Acc);
+  static constexpr bool kCanStream = kVectorBytes >= 32 && !kCut && sizeof(T) == sizeof(Acc);
 
   GCNKERN_INLINE explicit Tile(int64_t width) : tail(width - (kVectors - 1) * kLanes) {}
 
@@ -33,66 +32,72 @@ struct Tile {
                                           : Simd<Source>::load(source);
   }
 
-  // sums += weight * row
-  template <typename Source>
-  GCNKERN_INLINE void accumulate(Vec (&sums)[kVectors], Vec weight, const Source* row) const {
-    GCNKERN_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[v] = multiply_add(weight, load(row, v), sums[v]);
-  }
-
-  GCNKERN_INLINE void store(T* row, const Vec (&sums)[kVectors]) const {
+  template <typename Target>
+  GCNKERN_INLINE void store(Target* row, const Vec (&sums)[kVectors]) const {
     GCNKERN_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       if (kCut && v == kVectors - 1) {
-        Simd<T>::store(row + v * kLanes, sums[v], tail);
+        Simd<Target>::store(row + v * kLanes, sums[v], tail);
       } else {
-        Simd<T>::store(row + v * kLanes, sums[v]);
+        Simd<Target>::store(row + v * kLanes, sums[v]);
       }
     }
   }
 
-  static GCNKERN_INLINE void stream(T* row, const Vec (&sums)[kVectors]) {
+  template <typename Target>
+  static GCNKERN_INLINE void stream(Target* row, const Vec (&sums)[kVectors]) {
     GCNKERN_UNROLL
     for (int v = 0; v < kVectors; ++v) stream_vector(row + v * kLanes, (Floats)sums[v]);
   }
 
   // Only the start of a long row: the hardware's own prefetcher follows on from there.
-  static GCNKERN_INLINE void prefetch(const T* row) {
-    prefetch_bytes<false>(row, kBytes <= 4 * kCacheLine ? kBytes : 2 * kCacheLine);
+  template <typename Source>
+  static GCNKERN_INLINE void prefetch(const Source* row) {
+    constexpr int kRowBytes = kWidth * sizeof(Source);
+    prefetch_bytes<false>(row, kRowBytes <= 4 * kCacheLine ? kRowBytes : 2 * kCacheLine);
   }
 
-  static GCNKERN_INLINE void prefetch_for_writing(T* row) { prefetch_bytes<true>(row, kBytes); }
+  static GCNKERN_INLINE void prefetch_for_writing(void* row) { prefetch_bytes<true>(row, kBytes); }
 
   Cut tail;
 };
 
-template <typename T, int kVectors, typename Body>
-GCNKERN_INLINE void with_exact_tile(int64_t width, const Body& body) {
+// Unless `kExact`, a width that fills its vectors shares the kernel of those that do not.
+template <typename T, int kVectors, bool kExact = true, typename Body>
+GCNKERN_INLINE void with_tile(int64_t width, const Body& body) {
 #if defined(__AVX512F__)
-  if constexpr (kVectors == 1 && std::is_same_v<T, float>) {
+  if constexpr (kExact && kVectors == 1 && std::is_same_v<T, float>) {
     if (width <= ShortTail::kLanes) return body(Tile<T, 1, true, ShortTail>(width));
   }
 #endif
   if (width == kVectors * Simd<T>::kLanes) {
-    body(Tile<T, kVectors, false>(width));
+    body(Tile<T, kVectors, !kExact>(width));
   } else if (width > (kVectors - 1) * Simd<T>::kLanes) {
     body(Tile<T, kVectors, true>(width));
   } else if constexpr (kVectors > 1) {
-    with_exact_tile<T, kVectors - 1>(width, body);
+    with_tile<T, kVectors - 1, kExact>(width, body);
   }
 }
 
-// Covers the columns with as few tiles as possible, calling body(tile, first column, count) for
-// each run of equal tiles. Only the widest tile has runs longer than one.
-template <typename T, typename Body>
+// Four vectors leave registers for a second one in each state, and for those being worked on.
+template <typename T, bool kIsTuned>
+using Widest = Tile<T, kIsTuned ? kMaxAccumulators : 4, false>;
+
+template <typename Tile, bool kIsTuned>
+constexpr bool kIsWidest = std::is_same_v<Tile, Widest<typename Tile::Element, kIsTuned>>;
+
+// Covers the columns with as few tiles as possible, calling body(tile, columns) for each run of
+// equal tiles. Only the widest tile has runs longer than one.
+template <typename T, bool kIsTuned, typename Body>
 GCNKERN_INLINE void for_each_run(Range columns, const Body& body) {
-  using Widest = Tile<T, kMaxAccumulators, false>;
-  constexpr int kWidestCut = 8 * Simd<T>::kLanes;
-  const int64_t count = (columns.end - columns.begin) / Widest::kWidth;
-  if (count) body(Widest(Widest::kWidth), columns.begin, count);
-  for (int64_t at = columns.begin + count * Widest::kWidth; at < columns.end; at += kWidestCut) {
+  constexpr int kWidest = Widest<T, kIsTuned>::kWidth;
+  constexpr int kCutVectors = kIsTuned ? 8 : 4, kWidestCut = kCutVectors * Simd<T>::kLanes;
+  const int64_t rest = columns.end - (columns.end - columns.begin) % kWidest;
+  if (rest > columns.begin) body(Widest<T, kIsTuned>(kWidest), Range{columns.begin, rest});
+  for (int64_t at = rest; at < columns.end; at += kWidestCut) {
     const int64_t width = columns.end - at < kWidestCut ? columns.end - at : kWidestCut;
-    with_exact_tile<T, 8>(width, [&](auto tile) { body(tile, at, 1); });
+    with_tile<T, kCutVectors, kIsTuned>(width,
+                                        [&](auto tile) { body(tile, Range{at, at + width}); });
   }
 }
 

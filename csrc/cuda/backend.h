@@ -1,7 +1,6 @@
 // The CUDA kernels as a back end for the op bodies in csrc/common.
 #pragma once
 
-#include "common/extrema_ops.h"
 #include "common/ops.h"
 #include "common/preparation_ops.h"
 #include "cuda/kernels.h"
@@ -30,20 +29,8 @@ class CudaBackend {
     cuda::recurrence(context_, op, signals, recurrence, workspace);
   }
 
-  void sddmm(const SampledProduct& product, const Signals& signals, Workspace&) {
-    cuda::sddmm(context_, product, signals);
-  }
-
-  void extremum(const Extremum& work, const Signals& signals, Workspace& workspace) {
-    cuda::extremum(context_, work, signals, workspace);
-  }
-
-  void winner_spmm(const WinnerProduct& work, const Signals& signals, Workspace& workspace) {
-    cuda::winner_spmm(context_, work, signals, workspace);
-  }
-
-  void winner_sddmm(const WinnerSample& work, const Signals& signals, Workspace&) {
-    cuda::winner_sddmm(context_, work, signals);
+  void walk(const Walk& walk, const Signals& signals, Workspace& workspace) {
+    cuda::walk(context_, walk, signals, workspace);
   }
 
   Findings prepare(const Preparation& work, Workspace& workspace) {
@@ -60,7 +47,6 @@ class CudaBackend {
 
   static void register_all(torch::stable::detail::StableLibrary& library) {
     Ops<CudaBackend>::register_all(library);
-    ExtremaOps<CudaBackend>::register_all(library);
     PreparationOps<CudaBackend>::register_all(library);
   }
 

@@ -5,16 +5,6 @@
 
 namespace gcnkern::cuda {
 
-template <typename V>
-GCNKERN_DEVICE V shuffle_xor(V value, int distance) {
-  uint32_t words[sizeof(V) / sizeof(uint32_t)];
-  memcpy(words, &value, sizeof(V));
-#pragma unroll
-  for (uint32_t& word : words) word = __shfl_xor_sync(kWholeWarp, word, distance);
-  memcpy(&value, words, sizeof(V));
-  return value;
-}
-
 // The whole warp must call this together. `size` is a power of two.
 template <typename V, typename Join>
 GCNKERN_DEVICE V join_threads(V value, int size, const Join& join) {

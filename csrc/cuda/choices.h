@@ -198,23 +198,24 @@ inline std::optional<PanelChoice> choose_panel(const Context& context, const Csr
 }
 
 struct SampleChoice {
-  int pack;
   Team team;         // its groups split the batch
   int entries_log2;  // that one team computes
 };
 
-inline SampleChoice choose_sample(const Context& context, const SampledProduct& product,
-                                  const Signals& signals) {
-  const int pack = pack_size(signals, {product.left, product.right});
+// A team is one thread, or at least kInFlight. Over winners a thread's loads wait for one another,
+// so two threads' work gets idle lanes rather than one thread.
+inline SampleChoice choose_sample(const Context& context, const Csr& csr, const Signals& signals,
+                                  int pack, bool over_winners) {
   Team team{lanes_log2_covering(signals.width / pack), 0};
   while (team.size() < kWarpSize && 2 * team.splits() <= signals.batch) ++team.splits_log2;
-  if (team.size() < kInFlight) return {pack, {0, 0}, 0};
+  if (over_winners && team.size() == 2) ++team.lanes_log2;
+  if (team.size() < kInFlight) return {{0, 0}, 0};
   int entries_log2 = team.size_log2();
   while ((1 << entries_log2) > kInFlight &&
-         !keeps_busy(context, product.csr.entries << (team.size_log2() - entries_log2))) {
+         !keeps_busy(context, csr.entries << (team.size_log2() - entries_log2))) {
     --entries_log2;
   }
-  return {pack, team, entries_log2};
+  return {team, entries_log2};
 }
 
 }  // namespace gcnkern::cuda

@@ -29,7 +29,6 @@ struct CollectParams {
 template <typename T, int kSize>
 __global__ void __launch_bounds__(kMaxBlockThreads) collect_kernel(const CollectParams<T> s) {
   using Cell = Sum<T, kSize>;
-  auto* const warp_sums = reinterpret_cast<Cell*>(shared_memory);
   const Team team = s.team;
 #pragma unroll 1
   for (int64_t tile = blockIdx.y; tile < s.tiles; tile += gridDim.y) {
@@ -56,17 +55,10 @@ __global__ void __launch_bounds__(kMaxBlockThreads) collect_kernel(const Collect
     }
 
     join_splits(dots, team);
-    if (split_of(team) == 0) warp_sums[warp_index() * team.lanes() + lane_of(team)] = dots;
-    __syncthreads();  // every warp's sum is stored
-    if (threadIdx.x < static_cast<uint32_t>(team.lanes()) && place.inside) {
-#pragma unroll 1
-      for (uint32_t other = 1; other < block_warps(); ++other) {
-        add(dots, warp_sums[other * team.lanes() + threadIdx.x]);
-      }
+    join_warps(dots, team, place, [&](const Cell& sums) {
       const int64_t part = blockIdx.z * gridDim.x + blockIdx.x;
-      *reinterpret_cast<Cell*>(s.partials + part * s.width + place.column) = dots;
-    }
-    __syncthreads();  // the sums are read, and the next tile may overwrite them
+      *reinterpret_cast<Cell*>(s.partials + part * s.width + place.column) = sums;
+    });
   }
 }
 

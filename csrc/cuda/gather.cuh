@@ -1,32 +1,52 @@
-// The inner loop of the sparse product: a team sums weight * x[column] over a run of entries.
+// The inner loop of reduce_rows: a team reduces the messages of a run of entries.
 #pragma once
 
-#include "cuda/warp.cuh"
+#include "cuda/operands.cuh"
 
 namespace gcnkern::cuda {
 
-template <typename T, int kSize>
+// A Reducer for each element of a pack.
+template <typename Op, typename T, int kSize>
+using Partial = Pack<typename Op::template State<Accumulator<T>>, kSize>;
+
+template <typename Op, typename T, int kSize>
+GCNKERN_DEVICE Partial<Op, T, kSize> start_at(uint32_t entry) {
+  Partial<Op, T, kSize> partial;
+#pragma unroll
+  for (auto& state : partial.at) state = state.start(entry);
+  return partial;
+}
+
+template <typename Op, typename T, int kSize>
 class Gather {
  public:
   using Acc = Accumulator<T>;
+  using Result = Partial<Op, T, kSize>;
 
   // Already requests the first indices, so that the caller's own loads overlap them.
-  GCNKERN_DEVICE Gather(const Matrix<Acc>& matrix, const View<T>& x, Place place, Team team,
+  GCNKERN_DEVICE Gather(const Operands<Op, T>& operands, Place place, Team team, uint32_t row,
                         uint32_t begin, uint32_t length, bool streams)
-      : columns_(matrix.columns + begin),
-        values_(matrix.values + begin),
-        x_(reinterpret_cast<const char*>(x.at(place.batch, 0, place.column))),
-        row_bytes_(x.row_stride * sizeof(T)),
+      : s_(operands),
+        columns_(s_.matrix.columns + begin),
+        weights_(s_.matrix.values + (kHasWeights<Op> ? begin : 0)),
+        place_(place),
         team_(team),
+        row_(row),
+        begin_(begin),
         length_(length),
         streams_(streams && team.lanes() >= kInFlight),
-        first_(entry(member_of(team), streams_)) {}
+        first_(Op::kIsTuned ? entry(member_of(team), streams_) : Entry{}) {}
 
   // The whole warp must call this together.
-  GCNKERN_DEVICE Sum<T, kSize> sum() const {
-    Sum<T, kSize> total = team_.lanes() >= kInFlight ? sum_wide() : sum_narrow();
-    join_splits(total, team_);
-    return total;
+  GCNKERN_DEVICE Result reduce() const {
+    Result partial = start_at<Op, T, kSize>(begin_);
+    if (Op::kIsTuned && team_.lanes() >= kInFlight) {
+      reduce_wide(partial);
+    } else {
+      reduce_narrow(partial);
+    }
+    join_splits(partial, team_);
+    return partial;
   }
 
  private:
@@ -35,10 +55,21 @@ class Gather {
     Acc weight;
   };
 
+  // Past the end, a tuned operation loads nothing. Others load the last entry again, with no
+  // branch.
+  static constexpr bool kIsHarmless =
+      Op::kIsTuned ? Op::kIgnoresZeros : Op::template State<Acc>::kCompares;
+  GCNKERN_DEVICE bool loads(uint32_t index) const { return !Op::kIsTuned || index < length_; }
+  GCNKERN_DEVICE uint32_t loaded(uint32_t index) const {
+    return Op::kIsTuned ? index : min(index, length_ - 1);
+  }
+
   GCNKERN_DEVICE Entry entry(uint32_t index, bool streams) const {
-    if (index >= length_) return {};
-    if (streams) return {static_cast<uint32_t>(__ldcs(columns_ + index)), __ldcs(values_ + index)};
-    return {static_cast<uint32_t>(__ldg(columns_ + index)), __ldg(values_ + index)};
+    if (!loads(index)) return {};
+    index = loaded(index);
+    if (streams)
+      return {uint32_t(__ldcs(columns_ + index)), kHasWeights<Op> ? __ldcs(weights_ + index) : 0};
+    return {uint32_t(__ldg(columns_ + index)), kHasWeights<Op> ? __ldg(weights_ + index) : 0};
   }
 
   // This thread's i-th entry in the round that follows `done` entries.
@@ -46,24 +77,28 @@ class Gather {
     return done + (i << team_.splits_log2) + split_of(team_);
   }
 
-  // Past the end nothing is loaded: a zero weight would turn an infinite feature into NaN.
-  GCNKERN_DEVICE void add_round(Sum<T, kSize>& total, const Entry (&entries)[kInFlight],
-                                uint32_t done) const {
-    Bits<T, kSize> rows[kInFlight] = {};
+  GCNKERN_DEVICE void take_round(Result& partial, const Entry (&entries)[kInFlight],
+                                 uint32_t done) const {
+    Terms<Op, T, kSize> terms[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const T* row = reinterpret_cast<const T*>(x_ + entries[i].column * row_bytes_);
-      if (index_of(done, i) < length_) rows[i] = load_constant<kSize>(row);
+      const uint32_t index = index_of(done, i);
+      terms[i].load(s_, row_, entries[i].column, begin_ + loaded(index), place_, entries[i].weight,
+                    loads(index));
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      add_scaled(total, entries[i].weight, unpack<T, kSize>(rows[i]));
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) {
+        Term<Acc> term = terms[i].term(j);
+        term.counts &= kIsHarmless || index_of(done, i) < length_;
+        partial.at[j].take(term, begin_ + loaded(index_of(done, i)), s_.setting);
+      }
     }
   }
 
   // The team loads an entry per thread, one load ahead of need, and shuffles hand them round.
-  GCNKERN_DEVICE Sum<T, kSize> sum_wide() const {
-    Sum<T, kSize> total{};
+  GCNKERN_DEVICE void reduce_wide(Result& partial) const {
     Entry held{}, ahead = first_;
     const int size = team_.size();
 #pragma unroll 1
@@ -80,31 +115,28 @@ class Gather {
         entries[i] = {__shfl_sync(kWholeWarp, held.column, holder, size),
                       __shfl_sync(kWholeWarp, held.weight, holder, size)};
       }
-      add_round(total, entries, done);
+      take_round(partial, entries, done);
     }
-    return total;
   }
 
   // With so few lanes, adjacent threads want adjacent entries, and each loads its own. Several
-  // loads share a sector, which should stay in the cache.
-  GCNKERN_DEVICE Sum<T, kSize> sum_narrow() const {
-    Sum<T, kSize> total{};
+  // loads share a sector, which should stay in the cache. An untuned operation has only this loop.
+  GCNKERN_DEVICE void reduce_narrow(Result& partial) const {
 #pragma unroll 1
     for (uint32_t done = 0; done < length_; done += kInFlight << team_.splits_log2) {
       Entry entries[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) entries[i] = entry(index_of(done, i), false);
-      add_round(total, entries, done);
+      take_round(partial, entries, done);
     }
-    return total;
   }
 
+  const Operands<Op, T>& s_;
   const int32_t* columns_;
-  const Acc* values_;
-  const char* x_;  // counting in bytes halves the instructions for each address
-  int64_t row_bytes_;
+  const Acc* weights_;
+  Place place_;
   Team team_;
-  uint32_t length_;
+  uint32_t row_, begin_, length_;
   bool streams_;  // marks the entries as the first to leave the caches
   Entry first_;
 };

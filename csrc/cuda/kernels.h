@@ -3,11 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/extrema.h"
 #include "common/normalization.h"
-#include "common/params.h"
 #include "common/preparation.h"
 #include "common/recurrence.h"
+#include "common/walks.h"
 #include "cuda/tuning.h"
 
 namespace gcnkern::cuda {
@@ -30,10 +29,7 @@ Context make_context(int device_index, cudaStream_t stream);
 
 void spmm(const Context&, const Operator&, const Signals&, const Step&, Workspace&);
 void recurrence(const Context&, const Operator&, const Signals&, const Recurrence&, Workspace&);
-void sddmm(const Context&, const SampledProduct&, const Signals&);
-void extremum(const Context&, const Extremum&, const Signals&, Workspace&);
-void winner_spmm(const Context&, const WinnerProduct&, const Signals&, Workspace&);
-void winner_sddmm(const Context&, const WinnerSample&, const Signals&);
+void walk(const Context&, const Walk&, const Signals&, Workspace&);
 Findings prepare(const Context&, const Preparation&, Workspace&);
 void normalize(const Context&, const Normalization&, Workspace&);
 bool same(const Context&, const Comparison&, Workspace&);

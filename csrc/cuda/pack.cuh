@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <cstring>
+#include <numeric>
 #include <type_traits>
 
 #include "cuda/choices.h"
@@ -18,7 +19,7 @@ template <typename T>
 using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 template <typename T, int kSize>
-struct alignas(sizeof(T) * kSize < kPackBytes ? sizeof(T) * kSize : kPackBytes) Pack {
+struct alignas(std::gcd(sizeof(T) * kSize, kPackBytes)) Pack {
   T at[kSize];
 };
 
@@ -51,6 +52,20 @@ using Bits = std::conditional_t<
     kBytes == 16, uint4,
     std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
 
+template <typename T, int kSize>
+GCNKERN_DEVICE Pack<T, kSize> from_bits(Bits<T, kSize> bits) {
+  Pack<T, kSize> pack;
+  memcpy(static_cast<void*>(&pack), &bits, sizeof(bits));
+  return pack;
+}
+
+template <typename T, int kSize>
+GCNKERN_DEVICE Bits<T, kSize> to_bits(const Pack<T, kSize>& pack) {
+  Bits<T, kSize> bits;
+  memcpy(&bits, &pack, sizeof(bits));
+  return bits;
+}
+
 template <int kSize, typename T>
 GCNKERN_DEVICE Bits<T, kSize> load(const T* address) {
   return *reinterpret_cast<const Bits<T, kSize>*>(address);
@@ -70,15 +85,12 @@ GCNKERN_DEVICE Bits<T, kSize> load_ragged(const T* address, int64_t left) {
   for (int i = 0; i < kSize; ++i) {
     if (i < left) pack.at[i] = address[i];
   }
-  Bits<T, kSize> bits;
-  memcpy(&bits, &pack, sizeof(bits));
-  return bits;
+  return to_bits(pack);
 }
 
 template <typename T, int kSize>
 GCNKERN_DEVICE void store_ragged(T* address, int64_t left, Bits<T, kSize> bits) {
-  Pack<T, kSize> pack;
-  memcpy(static_cast<void*>(&pack), &bits, sizeof(bits));
+  const auto pack = from_bits<T, kSize>(bits);
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
     if (i < left) address[i] = pack.at[i];
@@ -87,8 +99,7 @@ GCNKERN_DEVICE void store_ragged(T* address, int64_t left, Bits<T, kSize> bits) 
 
 template <typename T, int kSize>
 GCNKERN_DEVICE Sum<T, kSize> unpack(Bits<T, kSize> bits) {
-  Pack<T, kSize> pack;
-  memcpy(static_cast<void*>(&pack), &bits, sizeof(bits));
+  const auto pack = from_bits<T, kSize>(bits);
   Sum<T, kSize> sum;
 #pragma unroll
   for (int i = 0; i < kSize; ++i) sum.at[i] = widen(pack.at[i]);
@@ -105,15 +116,20 @@ GCNKERN_DEVICE Bits<T, kSize> repack(const Sum<T, kSize>& sum) {
   Pack<T, kSize> pack;
 #pragma unroll
   for (int i = 0; i < kSize; ++i) pack.at[i] = narrow<T>(sum.at[i]);
-  Bits<T, kSize> bits;
-  memcpy(&bits, &pack, sizeof(bits));
-  return bits;
+  return to_bits(pack);
 }
 
-template <typename Acc, int kSize>
-GCNKERN_DEVICE void add(Pack<Acc, kSize>& sum, const Pack<Acc, kSize>& term) {
+// Of sums, or of a Reducer's states.
+template <typename State, int kSize>
+GCNKERN_DEVICE void merge(Pack<State, kSize>& partial, const Pack<State, kSize>& other) {
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) sum.at[i] += term.at[i];
+  for (int i = 0; i < kSize; ++i) {
+    if constexpr (std::is_floating_point_v<State>) {
+      partial.at[i] += other.at[i];
+    } else {
+      partial.at[i].merge(other.at[i]);
+    }
+  }
 }
 
 template <typename Acc, int kSize>
@@ -158,7 +174,7 @@ struct View {
 };
 
 template <typename T>
-View<T> view_of(Dense dense) {
+GCNKERN_INLINE View<T> view_of(Dense dense) {
   return {static_cast<T*>(dense.data), dense.batch_stride, dense.row_stride};
 }
 
@@ -194,10 +210,10 @@ struct Variant {
   static constexpr int kSize = kPackSize;
 };
 
-template <typename T, int kSize, typename Visitor>
+template <typename T, int kSize, bool kEvery, typename Visitor>
 void visit_pack(int pack, const Visitor& visitor) {
   if constexpr (kSize > 1) {
-    if (pack < kSize) return visit_pack<T, kSize / 2>(pack, visitor);
+    if (pack < kSize) return visit_pack<T, kEvery ? kSize / 2 : 1, kEvery>(pack, visitor);
   }
   visitor(Variant<T, kSize>{});
 }
@@ -217,12 +233,13 @@ void visit_type(Dtype dtype, const Visitor& visitor) {
   }
 }
 
-// Calls visitor(Variant<element type, pack>{}), compiling no pack above kWidest.
-template <int kWidest = 8, typename Visitor>
+// Calls visitor(Variant<element type, pack>{}), compiling no pack above kWidest, and unless
+// kEvery, none between that and a single element.
+template <int kWidest = 8, bool kEvery = true, typename Visitor>
 void visit_variant(Dtype dtype, int pack, const Visitor& visitor) {
   visit_type(dtype, [&](auto widest) {
     using V = decltype(widest);
-    visit_pack<typename V::Element, std::min(V::kSize, kWidest)>(pack, visitor);
+    visit_pack<typename V::Element, std::min(V::kSize, kWidest), kEvery>(pack, visitor);
   });
 }
 

@@ -34,7 +34,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads) pad_kernel(const PadParams<T
 
 }  // namespace
 
-void pad_rows(const Context& context, const Signals& signals, int64_t rows, Dense from, Dense to) {
+Dense pad_rows(const Context& context, const Signals& signals, int64_t rows, Dense from,
+               Workspace& workspace, void*& memory) {
+  // Each row starts a sector, so that it takes no more of them than it must.
+  const int64_t size = element_size(signals.dtype);
+  const int64_t stride = ceil_div(signals.width * size, kSectorBytes) * kSectorBytes / size;
+  if (!memory) memory = workspace.allocate(signals.batch * rows * stride * size);
+  const Dense to{memory, rows * stride, stride};
   visit_type(signals.dtype, [&](auto variant) {
     using T = typename decltype(variant)::Element;
     const Team team{lanes_log2_covering(ceil_div(signals.width, kWidestPack<T>)), 0};
@@ -44,6 +50,7 @@ void pad_rows(const Context& context, const Signals& signals, int64_t rows, Dens
            PadParams<T>{view_of<T>(from), view_of<T>(to), signals.batch, signals.width,
                         static_cast<uint32_t>(rows), team});
   });
+  return to;
 }
 
 }  // namespace gcnkern::cuda

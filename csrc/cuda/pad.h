@@ -5,7 +5,7 @@
 
 namespace gcnkern::cuda {
 
-// Zeros fill the last pack of each row of `to`, whose rows must be aligned for packs.
-void pad_rows(const Context&, const Signals&, int64_t rows, Dense from, Dense to);
+// Zeros fill the last pack of each row. `memory` is null at first, and later calls may share it.
+Dense pad_rows(const Context&, const Signals&, int64_t rows, Dense from, Workspace&, void*& memory);
 
 }  // namespace gcnkern::cuda

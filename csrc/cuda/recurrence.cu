@@ -17,7 +17,7 @@ void recurrence(const Context& context, const Operator& op, const Signals& signa
                  elements, signals.width};
   };
   const Scratch scratch{buffer(0), buffer(1)};
-  Stepper stepper(context, op, signals, workspace);
+  Stepper stepper{context, op, signals, workspace};
   Collector collector(context, op.csr.rows, signals, r, workspace);
   for (int64_t order = 0; order < r.terms; ++order) {
     const Dense first_term = r.form == Form::kBasis && order == 1 ? r.output : Dense{};

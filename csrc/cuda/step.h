@@ -6,21 +6,15 @@
 namespace gcnkern::cuda {
 
 // The steps share their scratch memory.
-class Stepper {
- public:
-  Stepper(const Context&, const Operator&, const Signals&, Workspace&);
-
+struct Stepper {
   // Also copies step.x to `x_copy` if that is present, which needs a square operator.
   void run(Step step, Dense x_copy = {});
 
- private:
-  Dense padded(Dense x);
-
-  const Context& context_;
-  const Operator& op_;
-  const Signals& signals_;
-  Workspace& workspace_;
-  Dense partials_{}, padded_{};
+  const Context& context;
+  const Operator& op;
+  const Signals& signals;
+  Workspace& workspace;
+  void *partials = nullptr, *padded = nullptr;
 };
 
 }  // namespace gcnkern::cuda

@@ -34,14 +34,40 @@ GCNKERN_DEVICE Place place_of(Team team, int64_t batch, int64_t tile, int64_t wi
   return {batch, column < width ? column : width - kSize, column < width};
 }
 
-// Adds up the groups of each team, in a fixed tree.
-template <typename Acc, int kSize>
-GCNKERN_DEVICE void join_splits(Pack<Acc, kSize>& sum, Team team) {
+template <typename V>
+GCNKERN_DEVICE V shuffle_xor(V value, int distance) {
+  uint32_t words[sizeof(V) / sizeof(uint32_t)];
+  memcpy(words, &value, sizeof(V));
+#pragma unroll
+  for (uint32_t& word : words) word = __shfl_xor_sync(kWholeWarp, word, distance);
+  memcpy(&value, words, sizeof(V));
+  return value;
+}
+
+// Merges the groups of each team, in a fixed tree.
+template <typename Partial>
+GCNKERN_DEVICE void join_splits(Partial& partial, Team team) {
 #pragma unroll 1
   for (int distance = team.lanes(); distance < team.size(); distance *= 2) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) sum.at[i] += __shfl_xor_sync(kWholeWarp, sum.at[i], distance);
+    merge(partial, shuffle_xor(partial, distance));
   }
+}
+
+// The whole block must call this together, with teams of whole warps whose groups are joined. It
+// merges the warps in their order, and calls use(the result) once for each pack inside the width.
+template <typename Partial, typename Use>
+GCNKERN_DEVICE void join_warps(Partial partial, Team team, Place place, const Use& use) {
+  auto* const by_warp = reinterpret_cast<Partial*>(shared_memory);
+  if (split_of(team) == 0) by_warp[warp_index() * team.lanes() + lane_of(team)] = partial;
+  __syncthreads();  // every warp's part is stored
+  if (threadIdx.x < static_cast<uint32_t>(team.lanes()) && place.inside) {
+#pragma unroll 1
+    for (uint32_t other = 1; other < block_warps(); ++other) {
+      merge(partial, by_warp[other * team.lanes() + threadIdx.x]);
+    }
+    use(partial);
+  }
+  __syncthreads();  // the parts are read, and may be overwritten
 }
 
 GCNKERN_DEVICE uint32_t sum_of_earlier_lanes(uint32_t value) {

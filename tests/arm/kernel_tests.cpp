@@ -104,8 +104,7 @@ class Case {
     Buffer left = random(csr.rows), right = random(csr.cols);
     Buffer out(accumulator(dtype_), {1, 1, csr.entries});
     const std::vector<int32_t> order = permutation(csr.entries);
-    engine_.sddmm({csr, order.data(), left.dense(), right.dense(), out.data()}, signals_,
-                  workspace_);
+    walk<SampledProduct>(csr, order.data(), {left.dense(), right.dense(), {out.data(), 0, 1}});
 
     const plain::Array left_values = left.values(), right_values = right.values();
     std::vector<plain::Sum> expected(csr.entries);
@@ -126,10 +125,10 @@ class Case {
     Buffer dots(accumulator(dtype_), {1, 1, csr.entries});
     std::vector<Winner> winners(rows * width, -1), expected_winners(rows * width, csr.entries);
     const Dense named{winners.data(), nodes_ * width, width};
-    engine_.extremum({graph.op(), order.data(), x.dense(), y.dense(), named, smallest}, signals_,
-                     workspace_);
-    engine_.winner_sddmm({{csr, order.data(), left.dense(), x.dense(), dots.data()}, named},
-                         signals_, workspace_);
+    const Dense weights{const_cast<void*>(graph.op().values), 0, 1};
+    walk<Extremum>(csr, order.data(), {weights, x.dense(), y.dense(), named},
+                   Extremum::setting(smallest));
+    walk<WinnerSample>(csr, order.data(), {named, left.dense(), x.dense(), {dots.data(), 0, 1}});
 
     const auto add = [](plain::Sum& sum, double term) {
       sum = {sum.value + term, sum.magnitude + std::abs(term)};
@@ -161,12 +160,8 @@ class Case {
         }
       }
     }
-    engine_.winner_spmm({graph.op(),
-                         order.data(),
-                         x.dense(),
-                         returned.dense(),
-                         {by_column.data(), nodes_ * width, width}},
-                        signals_, workspace_);
+    const Dense won{by_column.data(), nodes_ * width, width};
+    walk<WinnerProduct>(csr, order.data(), {weights, won, x.dense(), returned.dense()});
     return winners == expected_winners && y.holds(extremes, {roundoff(dtype_), 0}) &&
            returned.holds(sums, one_step()) &&
            dots.holds(expected_dots, {0, sum_error(signals_.batch * width)});
@@ -180,9 +175,11 @@ class Case {
     x.set(1, last, NAN);
     x.set(2, last, NAN);
     std::vector<Winner> winners(signals_.width, -1);
-    const Operator op{{offsets, entries, nullptr, 0, 1, 3, 3}, weights.data(), nullptr};
-    engine_.extremum({op, entries, x.dense(), y.dense(), {winners.data(), 0, 0}, false},
-                     {dtype_, 1, signals_.width}, workspace_);
+    const Csr csr{offsets, entries, nullptr, 0, 1, 3, 3};
+    const Dense named{winners.data(), 0, 0};
+    engine_.walk(
+        {Extremum::kName, csr, entries, {{weights.data(), 0, 1}, x.dense(), y.dense(), named}, 1},
+        {dtype_, 1, signals_.width}, workspace_);
     return std::isnan(y.get(0, last)) && winners[last] == 1 &&
            (last == 0 || !std::isnan(y.get(0, 0)));
   }
@@ -233,6 +230,14 @@ class Case {
   }
 
   int64_t stride(Buffer& stack) const { return signals_.batch * stack.dense().batch_stride; }
+
+  template <typename Op>
+  void walk(const Csr& csr, const int32_t* order, std::initializer_list<Dense> operands,
+            double setting = 0) {
+    Walk work{Op::kName, csr, order, {}, setting};
+    std::copy(operands.begin(), operands.end(), work.operands);
+    engine_.walk(work, signals_, workspace_);
+  }
 
   void run(RandomGraph& graph, const Recurrence& recurrence) {
     engine_.recurrence(graph.op(), signals_, recurrence, workspace_);

@@ -21,6 +21,17 @@ PANEL_VARIANTS = [(dtype, pack) for dtype, pack in VARIANTS if pack <= 4]
 # The extrema move 16 bytes of winners, or else one element.
 WINNER_VARIANTS = [(dtype, n) for dtype in TYPE_NAMES for n in (1, 16 // max(dtype.itemsize, 4))]
 WINNER_KERNELS = ["extremum", "extremum_join", "winner_spmm", "winner_join", "winner_sddmm"]
+# The walk and the operation behind each of these kernels.
+WALKS = {
+    "step": ("reduce", "Product"),
+    "join": ("join", "Product"),
+    "sddmm": ("map", "SampledProduct"),
+    "extremum": ("reduce", "Extremum"),
+    "extremum_join": ("join", "Extremum"),
+    "winner_spmm": ("reduce", "WinnerProduct"),
+    "winner_join": ("join", "WinnerProduct"),
+    "winner_sddmm": ("map", "WinnerSample"),
+}
 
 # Empty rows at both ends, short ones, two for a block each, and one for several blocks.
 MIXED_ROWS = [0, 0, 1, 2, 3, 4, 5, 0, 1030, 7, 9, 31, 33, 70, 1, 0, 0, 2, 130, 3, 0]
@@ -37,7 +48,8 @@ def variant_id(value):
 
 
 def variant_name(kernel, dtype, pack):
-    return f"{kernel}_kernel<{TYPE_NAMES[dtype]}, {pack}>"
+    name, *operation = WALKS.get(kernel, [kernel])
+    return f"{name}_kernel<{', '.join([*operation, TYPE_NAMES[dtype], str(pack)])}>"
 
 
 def padded_names(dtype):

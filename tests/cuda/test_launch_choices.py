@@ -111,7 +111,8 @@ def test_partial_sums_are_bounded_however_long_the_plan(emulator, tune):
 
 
 @pytest.mark.parametrize(
-    ("terms", "expected"), [(3, ["step_kernel<float, 4>"] * 2), (5, ["panel_kernel<float, 1>"])]
+    ("terms", "expected"),
+    [(3, ["reduce_kernel<Product, float, 4>"] * 2), (5, ["panel_kernel<float, 1>"])],
 )
 def test_few_terms_take_no_narrow_panels(emulator, terms, expected):
     check_recurrence(emulator, "basis", random_matrix([4] * 30), terms, 1, 64)
@@ -120,7 +121,7 @@ def test_few_terms_take_no_narrow_panels(emulator, terms, expected):
 
 def test_a_pattern_with_no_split_row_takes_one_launch(emulator):
     check_fused_spmm(emulator, random_matrix([255, 255, 5]), 1, 4)
-    assert_launched(emulator, "step_kernel<float, 4>")
+    assert_launched(emulator, "reduce_kernel<Product, float, 4>")
 
 
 def test_many_signals_on_a_small_grid_take_one_launch(emulator):
@@ -132,13 +133,13 @@ def test_many_signals_on_a_small_grid_take_one_launch(emulator):
 
 def test_few_signals_take_a_chain(emulator):
     check_recurrence(emulator, "filter", random_matrix([8] * 30), 3, 1, 16)
-    assert_launched(emulator, *["step_kernel<float, 4>"] * 2)
+    assert_launched(emulator, *["reduce_kernel<Product, float, 4>"] * 2)
 
 
 @pytest.mark.parametrize(
     ("shared_bytes", "expected"),
     [
-        (1759, ["step_kernel<float, 4>"] * 3),
+        (1759, ["reduce_kernel<Product, float, 4>"] * 3),
         (1760, ["panel_kernel<float, 1>"]),
         (2300, ["panel_kernel<float, 2>"]),
         (3200, ["panel_kernel<float, 4>"]),

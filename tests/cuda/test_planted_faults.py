@@ -51,7 +51,7 @@ def test_a_missing_barrier_is_caught(emulator, plant, tune):
 
 
 def test_a_wrong_shuffle_mask_is_caught_and_leaves_the_device_usable(emulator, plant):
-    faulty = plant("sddmm.cu", "__shfl_xor_sync(kWholeWarp,", "__shfl_xor_sync(0x0000ffffu,")
+    faulty = plant("map_edges.cuh", "__shfl_xor_sync(kWholeWarp,", "__shfl_xor_sync(0x0000ffffu,")
     run_sddmm(emulator)
     with pytest.raises(RuntimeError, match="mask 0000ffff leaves out lane 16"):
         run_sddmm(faulty)

@@ -55,7 +55,7 @@ def test_numbers_of_terms(kernels, tune, form, way, terms):
     tune(**way)
     check_recurrence(kernels, form, random_matrix(SHORT_ROWS, cols=len(SHORT_ROWS)), terms, 1, 8)
     if way is AS_CHAIN or terms == 2:
-        assert_launched(kernels, *["step_kernel<float, 4>"] * (terms - 1))
+        assert_launched(kernels, *["reduce_kernel<Product, float, 4>"] * (terms - 1))
     else:
         assert_launched(kernels, "panel_kernel<float, 4>")
 

@@ -87,7 +87,7 @@ def test_warps_that_join_several_rows(kernels, tune, plan):
 def test_one_misaligned_operand_narrows_the_pack(kernels, name):
     operands = {key: features(2, 5, 8, offset=int(key == name)) for key in "xpq"}
     check_spmm(kernels, random_matrix([3, 0, 1, 6, 2]), **operands)
-    assert_launched(kernels, "step_kernel<float, 1>")
+    assert_launched(kernels, "reduce_kernel<Product, float, 1>")
 
 
 @pytest.mark.parametrize("name", ["p", "q", "bias"])

@@ -30,7 +30,7 @@ _installed = None
 
 
 class Launch(NamedTuple):
-    kernel: str  # as in "step_kernel<float, 4>", or "copy"
+    kernel: str  # as in "reduce_kernel<Product, float, 4>", or "copy"
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
@@ -49,8 +49,11 @@ def short_name(symbol):
     """A demangled kernel without namespaces and parameters, or None for any other function."""
     bare = re.sub(r"(\w+|\(anonymous namespace\))::", "", symbol)
     match = re.fullmatch(r"(?:void )?(\w+_kernel\b[^(]*)\([^{]*\)", bare)
-    # The step's kernels end with this flag.
-    return match and match[1].replace(", false>", ">").replace(", true>", ", ragged>")
+    if not match:
+        return None
+    # Of a walk's finish, only the step's last flag tells two kernels apart.
+    name = re.sub(r", StepFinish<[^>]*true> ", ", ragged", match[1])
+    return re.sub(r", (StepFinish<[^>]*> |StoreResults)", "", name)
 
 
 class Library(ctypes.CDLL):
