@@ -12,6 +12,7 @@ from gcnkern import ChebConv, GCNConv, Graph
 QUICK_INDUCTOR = {"cpp.simdlen": 1, "cpp.vec_isa_ok": False, "compile_threads": 1}
 
 WIDTH = 4
+NATIVE = "gcnkern::csr_", "gcnkern::dense_", "gcnkern::keyed_"
 
 # How the graph reaches the model, then what its weights are.
 FORMS = [
@@ -147,4 +148,4 @@ def kernels_run(function):
     with torch.autograd.profiler.profile() as profile:
         function()
     names = {event.name for event in profile.function_events}
-    return {name.removeprefix("gcnkern::") for name in names if name.startswith("gcnkern::csr_")}
+    return {name.removeprefix("gcnkern::") for name in names if name.startswith(NATIVE)}

@@ -1,5 +1,6 @@
 """What connects a Graph to the module's parameters and buffers that it was built from."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,8 @@ from torch import Tensor
 from gcnkern import _cache
 from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import base_of, version_of
+
+_MOST_NODES = 16
 
 
 class Origin(NamedTuple):
@@ -29,11 +32,20 @@ def origins_of(edges: Tensor | None, weight: Tensor | None) -> list[Origin]:
         elif base.is_contiguous() and base.dtype is weight.dtype and (step := weight.stride(0)):
             start = weight.storage_offset() - base.storage_offset()
             part = slice(start, start + step * len(weight), step)
+        origins += [Origin(weakref.ref(leaf)) for leaf in _nearest_leaves(base)]
         # A weak reference would keep torch from swapping a parameter.
         origins.append(
             Origin((lambda: base) if base.requires_grad else weakref.ref(base), False, part)
         )
     return origins
+
+
+def _nearest_leaves(tensor: Tensor) -> list[Tensor]:
+    """The parameters of a short formula. What a whole network computes is made in each step."""
+    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
+    for node in itertools.islice(nodes, _MOST_NODES):
+        nodes += [source for source, _ in node.next_functions if source and source not in nodes]
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 class Tie:

@@ -20,6 +20,7 @@ from gcnkern._backend.torch_internals import (
 )
 from gcnkern._checks import PLAIN_TENSORS
 from gcnkern._ops.define import Operation, or_blank
+from gcnkern._ops.fallback import moved_dim
 
 # Larger weights leave the cache, and fewer rows do not repay packing them.
 _MOST_WEIGHTS = 2**16
@@ -78,13 +79,16 @@ def may_overflow(x: Tensor) -> bool:
 
 
 def join(stack: Tensor, terms: int) -> Tensor:
-    return stack.movedim(0, -2).flatten(-2) if terms else stack
+    if not terms:
+        return stack
+    moved = moved_dim(stack, 0, -2)
+    return moved.reshape(*moved.shape[:-2], terms * moved.shape[-1])
 
 
 def split(joined: Tensor, terms: int) -> Tensor:
     if not terms:
         return joined
-    return joined.unflatten(-1, (terms, joined.shape[-1] // terms)).movedim(-2, 0)
+    return moved_dim(joined.reshape(*joined.shape[:-1], terms, joined.shape[-1] // terms), -2, 0)
 
 
 def needs_torchs_backward(grad: Tensor) -> bool:
@@ -100,10 +104,10 @@ def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
     x, matrix, _, x_terms, y_terms, _, _ = call
     if needs_torchs_backward(grad):
         grad = join(grad, y_terms)
-        rows = grad.flatten(0, -2)
+        rows = grad.reshape(-1, grad.shape[-1])
         return {
             "x": "x" in wanted and split(grad @ matrix, x_terms),
-            "matrix": "matrix" in wanted and rows.t() @ join(x, x_terms).flatten(0, -2),
+            "matrix": "matrix" in wanted and rows.t() @ join(x, x_terms).reshape(rows.shape[0], -1),
             "bias": "bias" in wanted and rows.sum(0),
         }
     names = "x", "matrix", "bias"

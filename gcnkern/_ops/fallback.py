@@ -13,6 +13,11 @@ from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
 
 
+def moved_dim(x: Tensor, source: int, destination: int) -> Tensor:
+    """For a negative dimension, torch's older ONNX exporter writes a file that nothing loads."""
+    return x.movedim(source % x.dim(), destination % x.dim())
+
+
 def spmm(
     operator: Operator,
     x: Tensor,
@@ -65,6 +70,7 @@ def extremum(operator: Operator, x: Tensor, smallest: bool) -> Tensor:
     ranks = torch.where(messages == peaks.gather(-2, rows), place, edges)
     ranks = torch.where(messages.isnan(), place - edges, ranks)
     lowest = ranks.new_full(shape, edges).scatter_reduce(-2, rows, ranks, "amin")
+    lowest = lowest.view(shape)  # the older ONNX exporter takes it to be flat
     return winner_derivative(operator, torch.where(lowest < 0, lowest + edges, lowest), None, x)
 
 

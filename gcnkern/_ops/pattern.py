@@ -84,7 +84,7 @@ class Pattern:
 
     def largest(self, parts: list[Tensor], least: float) -> Tensor:
         """The maximum of values on the graph's nodes or edges, or `least` if there are none."""
-        return torch.cat([*parts, parts[0].new_full((1,), least)]).amax(0)
+        return torch.nn.functional.pad(torch.cat(parts), (0, 1), value=least).amax(0)
 
     def check_degrees(self, degree: Tensor) -> None:
         """A shard's chance to make all ranks raise for one's negative degree."""

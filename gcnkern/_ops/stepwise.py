@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gcnkern._backend.torch_internals import EAGER, mode_of
 from gcnkern._ops import repeatable
+from gcnkern._ops.fallback import moved_dim
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.products import row_dots, spmm
 
@@ -65,7 +66,7 @@ def dots(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
 
 def basis(operator: Operator, x: Tensor, count: int, interleaved: bool) -> Tensor:
     stack = list(terms(operator, x, count))
-    return torch.stack(stack, -2).movedim(-2, 0) if interleaved else torch.stack(stack)
+    return moved_dim(torch.stack(stack, x.dim() - 1), -2, 0) if interleaved else torch.stack(stack)
 
 
 def clenshaw(operator: Operator, z: Tensor, bias: Tensor | None, interleaved: bool) -> Tensor:

@@ -11,6 +11,7 @@ from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import bare_weights, is_any_autocast_enabled
 from gcnkern._graph import reuse
 from gcnkern._ops import dense, products
+from gcnkern._ops.fallback import moved_dim
 from gcnkern.nn._linear import LazyLinear, is_lazy
 
 
@@ -55,11 +56,11 @@ def read_features(
         return x, weights
     if not -x.dim() <= layer.node_dim < x.dim() - 1 or layer.node_dim == -1:
         raise ValueError(f"node_dim={layer.node_dim} does not fit x of shape {list(x.shape)}")
-    return x.movedim(layer.node_dim, -2), weights
+    return moved_dim(x, layer.node_dim, -2), weights
 
 
 def restore_node_dim(layer: Layer, out: Tensor) -> Tensor:
-    return out if layer.node_dim in (-2, out.dim() - 2) else out.movedim(-2, layer.node_dim)
+    return out if layer.node_dim in (-2, out.dim() - 2) else moved_dim(out, -2, layer.node_dim)
 
 
 def _check_against_weight(x: Tensor, weight: Tensor) -> None:

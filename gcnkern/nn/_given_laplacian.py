@@ -45,18 +45,16 @@ def _differs(operator: Operator, normalization: str | None) -> Tensor:
     def sums(links: Operator, x: Tensor) -> tuple[Tensor, Tensor]:
         return spmm(links, x[:, None])[:, 0], spmm(links.t(), x[:, None])[:, 0]
 
-    links = Operator(pattern, -weight)
-    received, sent = sums(links, torch.ones_like(places))
+    links, ones = Operator(pattern, -weight), torch.ones_like(places)
+    received, sent = sums(links, ones)
     # With negative weights the two have different defaults for lambda_max.
     is_signed = anywhere(weight > 0)
     if normalization is None:
         return is_signed | anywhere(apart(sent, own))
-    edges_in, edges_out = sums(ones_on(pattern, weight.dtype), torch.ones_like(places))
-    is_unlike = is_signed | anywhere(
-        (edges_in != edges_out) | apart(own, pattern.largest([own], 0.0))
-    )
+    is_unnormalized = anywhere(apart(own, pattern.largest([own], 0.0)) | (own == 0))
+    # An edge from a node that receives nothing has vanished from the numbers.
+    is_one_way = anywhere(torch.ne(*sums(ones_on(pattern, weight.dtype), ones)))
     is_uneven = anywhere(apart(sent, received) | (apart(sent, own) & (sent != 0)))
-    if normalization == "rw":
-        return is_unlike | is_uneven
-    is_asymmetric = anywhere(apart(*sums(links, 2 + places.sin())))
-    return is_unlike | (is_uneven & is_asymmetric)
+    if normalization == "sym":
+        is_uneven = is_uneven & anywhere(apart(*sums(links, 2 + places.sin())))
+    return is_signed | is_unnormalized | is_one_way | is_uneven

@@ -1,7 +1,9 @@
 """What a CUDA graph capture would record, seen on the emulated kernels."""
 
+import contextlib
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from layer_cases import assert_close, dense_gcn, loopless_edges, weights_for
 
 import gcnkern
 from gcnkern import ChebConv, GCNConv, Graph, _cache
+from gcnkern._backend import devices
 from gcnkern._graph.graph import matrix_of
 from gcnkern._graph.matrix import MOST_DERIVED
 
@@ -112,3 +115,28 @@ def test_a_failed_allocation_is_the_error_that_batch_size_finders_catch(gpu):
     graph = Graph.from_edge_index(torch.tensor([[0, 1], [1, 0]]))
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         gcnkern.spmm(graph, torch.ones(1, 1).expand(2, 2**55))
+
+
+def test_the_tensors_own_device_is_asked_about_a_capture(monkeypatch):
+    current = [torch.device("cuda:0")]
+
+    @contextlib.contextmanager
+    def selected(device):
+        current.append(device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", selected)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1].index == 1)
+    tensors = [SimpleNamespace(is_cuda=True, device=torch.device("cuda", i)) for i in range(2)]
+    assert list(map(devices.is_capturing, tensors)) == [False, True]
+
+
+def test_a_known_edge_list_costs_one_kernel_and_one_wait_more_than_a_graph(gpu):
+    edges, x, layer = loopless_edges(), torch.randn(9, 4), GCNConv(4, 4)
+    costs = []
+    for graph in (Graph.from_edge_index(edges, num_nodes=9), edges):
+        layer(x, graph)
+        costs.append(recorded(gpu, lambda graph=graph: layer(x, graph)))
+    (launches, waits), checked = costs
+    assert waits == 0 and checked == (launches + 2, 1)  # the kernel, and the copy of its answer

@@ -102,6 +102,11 @@ def test_emptying_the_cache(layer, x, edges, other, attribute):
         layer(x, edges)
 
 
+def test_another_value_for_pygs_attribute_is_refused(x, edges):
+    with pytest.raises(AttributeError, match="can only be set to None.*gcnkern.pyg.GCNConv"):
+        GCNConv(4, 3, cached=True)._cached_edge_index = edges, weights_for(edges)
+
+
 def test_switching_it_off(layer, x, edges, other):
     layer(x, edges)
     layer.cached = False

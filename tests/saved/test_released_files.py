@@ -13,7 +13,7 @@ import gcnkern
 from gcnkern import nn
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/inputs.pt"))
-WITHOUT_EDGES = (nn.SpectralConv, nn.LocallyConnected, nn.GraphPool)
+WITHOUT_EDGES = (nn.SpectralConv, nn.LocallyConnected, nn.GraphPool, nn.Dropout)
 
 
 class Release:

@@ -1,0 +1,235 @@
+"""A Graph in a module moves with it, and never answers from weights that it no longer has."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+from layer_cases import assert_close, loopless_edges
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+
+import gcnkern
+from gcnkern import Graph
+
+EDGES = 24
+# The module's tensor, and the edge weights in it.
+FORMS = {
+    "vector": ((EDGES,), lambda w: w),
+    "column": ((EDGES, 1), lambda w: w),
+    "flattened": ((EDGES, 1), lambda w: w.view(-1)),
+    "one column of two": ((EDGES, 2), lambda w: w[:, 1]),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, edges, kind="parameter", form="vector", finish=lambda graph: graph):
+        super().__init__()
+        w = torch.rand(FORMS[form][0], device=edges.device) + 0.5
+        if kind == "buffer":
+            self.register_buffer("w", w)
+        else:
+            self.w = nn.Parameter(w, requires_grad=kind == "parameter")
+        self.edges, self.form = edges, form
+        self.graph = finish(Graph.from_edge_index(edges, FORMS[form][1](self.w), 9))
+
+    def forward(self, x):
+        return gcnkern.spmm(self.graph, x)
+
+
+def assert_reads_its_own(model):
+    w, edges = model.w, model.edges
+    x = torch.randn(9, 3, dtype=w.dtype, device=w.device)
+    weight = FORMS[model.form][1](w).reshape(-1, 1)
+    found, expected = model(x), torch.zeros_like(x).index_add(0, edges[1], weight * x[edges[0]])
+    assert_close(found, expected)
+    assert found.requires_grad == w.requires_grad
+    if w.requires_grad:
+        assert_close(*(torch.autograd.grad(y.sin().sum(), w)[0] for y in (found, expected)))
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def loaded(model, **options):
+    model.load_state_dict({"w": torch.rand_like(model.w)}, strict=True, **options)
+    return model
+
+
+def reassigned(model):
+    new = torch.rand_like(model.w)
+    model.w = nn.Parameter(new) if isinstance(model.w, nn.Parameter) else new
+    return model
+
+
+def averaged(model):
+    average = AveragedModel(model, use_buffers=True)
+    for _ in range(2):
+        average.update_parameters(loaded(model))
+    return average.module
+
+
+CHANGES = {
+    "double": nn.Module.double,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda model: pickle.loads(pickle.dumps(model)),
+    "torch.save": saved_and_loaded,
+    "load": loaded,
+    "load by assignment": lambda model: loaded(model, assign=True),
+    "assignment": reassigned,
+    "average": averaged,
+    "unfreeze": lambda model: model.requires_grad_(),
+    "through meta": lambda model: loaded(model.to("meta").to_empty(device=model.edges.device)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", ["parameter", "frozen", "buffer"])
+def test_it_reads_the_modules_weights(kind, form, change, device):
+    model = Model(loopless_edges(device=device), kind, form)
+    assert_reads_its_own(model)
+    changed = CHANGES[change](model)
+    assert_reads_its_own(changed)
+    changed.w.data.mul_(2)
+    assert_reads_its_own(changed)
+    assert_reads_its_own(loaded(copy.deepcopy(changed).double()))
+    assert_reads_its_own(model)
+    assert list(changed.state_dict()) == ["w"]
+
+
+@pytest.mark.parametrize("kind", ["parameter", "buffer"])
+def test_functional_call_swaps_the_weights(kind, device):
+    model, x = Model(loopless_edges(device=device), kind, "column"), torch.randn(9, 3).to(device)
+    assert_close(torch.func.functional_call(model, {"w": 2 * model.w}, x), 2 * model(x))
+
+
+def test_a_parametrization_reaches_the_graph():
+    model = Model(loopless_edges())
+    nn.utils.parametrize.register_parametrization(model, "w", nn.Softplus())
+    assert_close(model.graph.edge_weight, model.w)
+
+
+def test_the_weights_may_be_anywhere_in_the_model():
+    edges, w = loopless_edges(), torch.rand(EDGES)
+    graph = Graph.from_edge_index(edges, w, 9)
+
+    def holding(name, value):
+        module = nn.Module()
+        module.register_buffer(name, value) if value is w else setattr(module, name, value)
+        return module
+
+    parent, child, later = holding("w", w), holding("graph", graph), holding("graph", graph)
+    parent.child, child.child = holding("graph", graph), holding("w", w)
+    later.register_buffer("w", w)
+    siblings = nn.Sequential(holding("graph", graph.t()), holding("w", w))
+    for model in map(copy.deepcopy, (parent, child, later, siblings)):
+        (name,) = model.double().state_dict()
+        model.load_state_dict({name: 3 * w})
+        (held,) = (module for module in model.modules() if isinstance(module, Graph))
+        assert torch.equal(held.edge_weight, (3 * w).double())
+    assert torch.equal(graph.edge_weight, w)
+
+
+def test_it_moves_with_its_module_and_leaves_the_original(device):
+    graph = gcnkern.gcn_normalize(Graph.from_edge_index(loopless_edges(), num_nodes=9))
+    model, other, x = nn.Module(), nn.Module(), torch.randn(9, 3)
+    model.graph = other.graph = graph
+    assert model.to("meta").graph.device.type == "meta"
+    model.to_empty(device=device).double()
+    assert (model.graph.dtype, model.graph.device.type) == (torch.float64, device.type)
+    assert_close(gcnkern.spmm(model.graph, x.to(device)).cpu(), gcnkern.spmm(graph, x))
+    for unmoved in (graph, other.graph):
+        assert (unmoved.dtype, unmoved.device.type) == (torch.float32, "cpu")
+    assert model.half().graph.dtype is torch.float32 and not model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["parameter", "buffer"])
+@pytest.mark.parametrize("finish", [gcnkern.gcn_normalize, lambda g: g.to(torch.float64)])
+@pytest.mark.parametrize("change", [loaded, reassigned, lambda model: model.w.detach().add_(1)])
+def test_a_graph_computed_from_weights_that_changed_is_refused(kind, finish, change, device):
+    model = Model(loopless_edges(device=device), kind, finish=finish)
+    x = torch.randn(9, 3, device=device)
+    expected = model(x)
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+    model = copy.deepcopy(model).double()
+    assert_close(model(x), expected)
+    change(model)
+    with pytest.raises(
+        RuntimeError, match="'w' has changed since this Graph.*build the Graph again"
+    ):
+        model(x)
+    model.graph = finish(Graph.from_edge_index(model.edges, model.w, 9))
+    assert not torch.equal(model(x), expected)
+
+
+def test_a_function_of_the_weights_is_refused_likewise():
+    model, x = Model(loopless_edges()), torch.randn(9, 3)
+    model.graph = Graph.from_edge_index(model.edges, model.w.sigmoid(), 9)
+    assert_close(copy.deepcopy(model)(x), model(x))
+    for changed in (loaded(copy.deepcopy(model)), loaded(model)):
+        with pytest.raises(RuntimeError, match="'w' has changed"):
+            changed(x)
+
+
+def test_other_edges_in_a_state_dict_are_refused(device):
+    model, x = nn.Module(), torch.randn(9, 3, device=device)
+    model.register_buffer("edges", loopless_edges(device=device))
+    model.graph = Graph.from_edge_index(model.edges, num_nodes=9)
+    own, expected = copy.deepcopy(model.state_dict()), gcnkern.spmm(model.graph, x)
+    model.load_state_dict({"edges": loopless_edges()})
+    with pytest.raises(RuntimeError, match="'edges' has changed"):
+        gcnkern.spmm(model.graph, x)
+    model.load_state_dict(own)
+    assert torch.equal(gcnkern.spmm(model.graph, x), expected)
+
+
+def test_nothing_piles_up_or_outlives_the_module():
+    model, x = Model(loopless_edges()), torch.randn(9, 3)
+    gc.disable()
+    try:
+        for _ in range(5):
+            model.graph = Graph.from_edge_index(model.edges, model.w, 9)
+        assert len(model._load_state_dict_post_hooks) == 1
+        graph, expected, gone = model.graph, model(x), weakref.ref(model)
+        del model
+        assert gone() is None
+    finally:
+        gc.enable()
+    assert torch.equal(gcnkern.spmm(graph, x), expected)
+    assert torch.equal(gcnkern.spmm(saved_and_loaded(graph), x), expected)
+
+
+def test_a_column_of_weights_holds_no_autograd_node():
+    """One from before a CUDA graph's capture would tie the capture to another stream."""
+    weight = torch.rand(EDGES, 1, requires_grad=True)
+    graph, x = Graph.from_edge_index(loopless_edges(), weight, 9), torch.randn(9, 3)
+    first, second = (gcnkern.spmm(graph, x).grad_fn.next_functions for _ in range(2))
+    assert not {node for node, _ in first if node} & {node for node, _ in second}
+    twin, own = copy.deepcopy((graph, weight))
+    assert torch.autograd.grad(gcnkern.spmm(twin, x).sum(), own)[0].shape == (EDGES, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tool", ["compile", "export", "strict export", "jit.trace"])
+@pytest.mark.parametrize("kind", ["parameter", "buffer"])
+def test_a_traced_model_reads_its_weights_too(tool, kind):
+    model, x = Model(loopless_edges(), kind, "column"), torch.randn(9, 3)
+    if tool == "compile":
+        traced = torch.compile(model, fullgraph=True, backend="aot_eager")
+    elif tool == "jit.trace":
+        traced = torch.jit.trace(model, x, check_trace=False)
+    else:
+        traced = torch.export.export(model, (x,), strict=tool != "export").module()
+    expected = 2 * traced(x)
+    (w,) = traced.state_dict(keep_vars=True).values()
+    w.data.mul_(2)
+    assert_close(traced(x), expected)
+    assert kind == "buffer" or torch.autograd.grad(traced(x).sum(), w)[0].any()

@@ -1,0 +1,101 @@
+"""One sample call for each operation. A row here gets every test of test_operations.py."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from tooling_cases import WIDTH, make_edges
+
+import gcnkern
+from gcnkern import ChebConv, Graph, SAGEConv, polynomial_filter, spmm
+
+
+class Sample(NamedTuple):
+    call: Callable  # of a Graph, the features and the `part`
+    kernels: str  # the native ops that one training step must run
+    learns_edges: bool = False
+    part: Callable = lambda: None  # makes the call's own parameter or layer
+    nodes: int = 11
+    cpu_float32: bool = False  # its kernels serve nothing else
+    is_random: bool = False
+
+
+def numbers(*shape):
+    return lambda: torch.nn.Parameter(torch.randn(shape))
+
+
+def reduced(reduce):
+    return lambda graph, x, _: spmm(graph, x, reduce=reduce)
+
+
+def scored(graph, x, _):
+    return gcnkern.sddmm(graph, x, x.cos()).unsqueeze(1)
+
+
+def basis(graph, x, _):
+    return gcnkern.chebyshev_basis(gcnkern.scaled_laplacian(graph, "rw"), x, 3).sum(0)
+
+
+def filtered(basis):
+    return lambda graph, x, c: polynomial_filter(gcnkern.gcn_normalize(graph), x, c, basis)
+
+
+def layer(graph, x, module):
+    return module(x, graph)
+
+
+def dropped(function, **options):
+    return lambda graph, x, _: function(x * 1, 0.3, **options)
+
+
+SAMPLES = {
+    "sum": Sample(reduced("sum"), "csr_spmm csr_sddmm", True),
+    "mean": Sample(reduced("mean"), "csr_spmm csr_sddmm", True),
+    "max": Sample(reduced("max"), "csr_extremum csr_winner_spmm csr_winner_sddmm", True),
+    "min": Sample(reduced("min"), "csr_extremum csr_winner_spmm"),
+    "sddmm": Sample(scored, "csr_sddmm csr_spmm"),
+    "basis": Sample(basis, "csr_normalize csr_basis csr_clenshaw"),
+    "clenshaw": Sample(layer, "csr_clenshaw csr_sddmm", True, lambda: ChebConv(WIDTH, 2, 2)),
+    "filter": Sample(filtered("bernstein"), "csr_filter csr_sddmm", True, numbers(2)),
+    "adjoint": Sample(filtered(("jacobi", 0.5, 1)), "csr_adjoint", part=numbers(3, WIDTH)),
+    "one term": Sample(filtered("monomial"), "csr_filter csr_adjoint", part=numbers(1, WIDTH)),
+    "convolve": Sample(
+        layer,
+        "csr_convolve csr_convolve_backward",
+        part=lambda: ChebConv(WIDTH, WIDTH, 2),
+        cpu_float32=True,
+    ),
+    "dense": Sample(
+        layer,
+        "dense_forward dense_backward",
+        part=lambda: SAGEConv(WIDTH, WIDTH),
+        nodes=520,
+        cpu_float32=True,
+    ),
+    "dropout": Sample(dropped(gcnkern.dropout, inplace=True), "keyed_dropout", is_random=True),
+    "relu_dropout": Sample(dropped(gcnkern.relu_dropout), "keyed_dropout", is_random=True),
+}
+
+
+class SampleModel(torch.nn.Module):
+    def __init__(self, sample):
+        super().__init__()
+        self.call, self.part = sample.call, sample.part()
+
+    def forward(self, x, edge_index, weight):
+        return self.call(Graph.from_edge_index(edge_index, weight, x.shape[-2]), x, self.part)
+
+
+def arguments_of(sample, device, dtype, more_nodes=0):
+    nodes, edges = sample.nodes + more_nodes, 29 + 2 * more_nodes
+    x = torch.randn(nodes, WIDTH, dtype=dtype, device=device, requires_grad=True)
+    weight = (torch.rand(edges, dtype=dtype, device=device) + 0.5).requires_grad_(
+        sample.learns_edges
+    )
+    return x, make_edges(nodes, edges, device), weight
+
+
+def prepared(sample, device, dtype=None):
+    """The sample as a module of features, edges and weights, and arguments for it."""
+    dtype = dtype or (torch.float32 if sample.cpu_float32 else torch.float64)
+    return SampleModel(sample).to(device, dtype), arguments_of(sample, device, dtype)
