@@ -30,18 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    if arguments.graph is None:
-        if arguments.relabel or arguments.columns:
-            parser.error("--relabel and --columns need a GRAPH")
-        is_right = report.run_demo()
-    else:
-        try:
-            entries = read_entries(arguments.graph, arguments.columns, arguments.relabel)
-        except (OSError, ValueError) as error:
-            print(f"{parser.prog}: error: {error}", file=sys.stderr)
-            return _BAD_INPUT
-        is_right = report.run_on_graph(arguments.graph, entries)
-
+    path, columns, relabel = arguments.graph, arguments.columns, arguments.relabel
+    if path is None and (columns or relabel):
+        parser.error("--relabel and --columns need a GRAPH")
+    try:
+        entries = None if path is None else read_entries(path, columns, relabel)
+    except (OSError, ValueError) as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return _BAD_INPUT
+    is_right = report.run(path or "Generated graph", entries)
     if not is_right:
         print("\ngcnkern gave a wrong result; please report the output above.", file=sys.stderr)
     return 0 if is_right else _WRONG_RESULT

@@ -39,11 +39,6 @@ def _power(degrees: NDArray[np.float64], exponent: float) -> scipy.sparse.csr_ar
     return _diagonal(np.power(degrees, exponent, out=np.zeros_like(degrees), where=degrees != 0))
 
 
-def _without_loops(matrix: Any) -> scipy.sparse.csr_array:
-    adjacency = _matrix(matrix)
-    return adjacency - _diagonal(adjacency.diagonal())
-
-
 def spmm(matrix: Any, x: ArrayLike) -> NDArray[np.float64]:
     by_node = np.moveaxis(np.asarray(x, dtype=np.float64), -2, 0)
     rest = by_node.shape[1:]
@@ -63,7 +58,7 @@ def gcn_normalize(matrix: Any) -> scipy.sparse.csr_array:
 
 def laplacian(matrix: Any, normalization: str | None = "sym") -> scipy.sparse.csr_array:
     """I - D^-1/2 A D^-1/2 ("sym"), I - D^-1 A ("rw") or D - A (None), without self-loops."""
-    adjacency = _without_loops(matrix)
+    adjacency = _matrix(matrix) - _diagonal(_matrix(matrix).diagonal())
     degrees = _row_sums(adjacency)
     identity = _diagonal(np.ones_like(degrees))
     if normalization == "sym":

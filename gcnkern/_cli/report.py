@@ -18,22 +18,14 @@ _DEMO_NODES = 20_000
 _say = partial(print, flush=True)
 
 
-def run_demo() -> bool:
-    """Returns whether every result was right."""
-    _print_facts()
-    entries, _ = community_graph(_DEMO_NODES, 16, 8)
-    _print_graph("Generated graph", entries)
-    return all(_check_and_time(entries, device) and _train(device) for device in _devices())
-
-
-def run_on_graph(name: str, entries: Entries) -> bool:
+def run(name: str, entries: Entries | None) -> bool:
+    """Whether every result was right. With no entries, generates a graph and also trains."""
+    is_demo = entries is None
+    entries = entries or community_graph(_DEMO_NODES, 16, 8)[0]
     _print_facts()
     _print_graph(name, entries)
-    return all(_check_and_time(entries, device) for device in _devices())
-
-
-def _devices() -> list[torch.device]:
-    return [torch.device("cpu"), *([torch.device("cuda")] if torch.cuda.is_available() else [])]
+    devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+    return all(_check_and_time(entries, on) and (not is_demo or _train(on)) for on in devices)
 
 
 def _print_facts() -> None:
@@ -71,21 +63,20 @@ def _check_and_time(entries: Entries, device: torch.device) -> bool:
         operator = scaled_laplacian(graph, None if (values < 0).any() else "sym")
 
     _say(f"\nChecks against SciPy ({device}, {str(graph.dtype).removeprefix('torch.')})")
-    is_right = _print_checks(verify.check_products(entries, graph))
+    is_right = _print_verdicts(verify.check_products(entries, graph))
     if operator is not None:
-        is_right &= _print_checks(verify.check_recurrences(operator))
+        is_right &= _print_verdicts(verify.check_recurrences(operator))
     if is_right:
         _print_timings(graph, operator)
     return is_right
 
 
-def _print_checks(checks: Iterable[verify.Check]) -> bool:
-    is_right = True
-    for name, wrong, total, error in checks:
-        verdict = f"WRONG in {wrong:,} of {total:,} elements" if wrong else "ok"
-        _say(f"  {name:<18}{verdict}, largest error {error:.1e}")
-        is_right &= not wrong
-    return is_right
+def _print_verdicts(verdicts: Iterable[verify.Verdict]) -> bool:
+    all_right = True
+    for name, result, is_right in verdicts:
+        _say(f"  {name:<18}{result}")
+        all_right &= is_right
+    return all_right
 
 
 def _print_timings(graph: Graph, operator: Graph | None) -> None:
@@ -106,12 +97,4 @@ def _train(device: torch.device) -> bool:
         f"\nTraining ({device}): {training.CLASSES} communities, {training.NODES:,} nodes,"
         f" {training.LABELLED} labels, {training.EPOCHS} epochs"
     )
-    all_learned = True
-    for name, first_loss, last_loss, accuracy in training.train_networks(device):
-        learned = last_loss < first_loss and accuracy > 2 / training.CLASSES
-        _say(
-            f"  {name:<18}loss {first_loss:.2f} -> {last_loss:.2f},"
-            f" held-out accuracy {accuracy:.1%}{'' if learned else ', DID NOT LEARN'}"
-        )
-        all_learned &= learned
-    return all_learned
+    return _print_verdicts(training.train_networks(device))

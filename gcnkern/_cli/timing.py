@@ -1,10 +1,9 @@
 """Times the kernels beside SciPy and torch's CSR product, each with its matrix prepared."""
 
-import statistics
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +15,7 @@ from gcnkern._graph.graph import Graph
 _SECONDS_PER_CASE = 0.4
 _LEAST_ROUNDS = 3
 
-
-class Timing(NamedTuple):
-    """Median seconds for one call. SciPy always runs on the CPU."""
-
-    ours: float
-    scipy: float
-    torch_csr: float
+Timing = list[float]  # median seconds for one call of ours, SciPy's on the CPU, and torch's
 
 
 def time_spmm(graph: Graph, width: int) -> Timing:
@@ -60,7 +53,6 @@ def time_filter(operator: Graph, width: int, terms: int) -> Timing:
 def _operands(graph: Graph, width: int) -> tuple[Any, Tensor, Tensor, Any]:
     """The matrix for SciPy and for torch, then the features for torch and for SciPy."""
     matrix = graph.to_scipy()
-    matrix.sum_duplicates()
     matrix.indptr, matrix.indices = matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32)
     offsets, columns, values = map(torch.tensor, (matrix.indptr, matrix.indices, matrix.data))
     with warnings.catch_warnings():
@@ -72,13 +64,11 @@ def _operands(graph: Graph, width: int) -> tuple[Any, Tensor, Tensor, Any]:
 
 def _race(device: torch.device, *calls: Callable[[], Any]) -> Timing:
     """Takes turns, so that a busy machine slows all alike."""
-    for call in calls:
-        _seconds(call, device)
-    rounds: list[list[float]] = []
+    rounds = [[_seconds(call, device) for call in calls]]
     end = time.perf_counter() + _SECONDS_PER_CASE
-    while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
+    while len(rounds) <= _LEAST_ROUNDS or time.perf_counter() < end:
         rounds.append([_seconds(call, device) for call in calls])
-    return Timing(*map(statistics.median, zip(*rounds, strict=True)))
+    return np.median(rounds[1:], axis=0).tolist()  # the first round only warms up
 
 
 def _seconds(call: Callable[[], Any], device: torch.device) -> float:

@@ -1,29 +1,21 @@
 """Compares the kernels with SciPy, allowing each element only what rounding can explain."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gcnkern import reference
 from gcnkern._files.entries import Entries
 from gcnkern._functional import chebyshev_basis, chebyshev_filter, spmm
-from gcnkern._graph.graph import Graph, matrix_of
+from gcnkern._graph.graph import Graph
 
 _WIDTH = 19  # whole vectors and a tail, on every instruction set
 _COEFFICIENTS = (0.5, -1.0, 0.75, 0.25)
 
-Array = NDArray[np.float64]
-
-
-class Check(NamedTuple):
-    name: str
-    wrong: int
-    total: int
-    largest_error: float
+Array = np.ndarray
+Verdict = tuple[str, str, bool]  # what was tried, what came of it, and whether that is right
 
 
 class _Rounding:
@@ -37,7 +29,7 @@ class _Rounding:
         self.underflow = terms * torch.finfo(dtype).tiny
 
     def of_sum(self, size: Array) -> Array:
-        return np.asarray(self.relative * size + self.underflow)
+        return self.relative * size + self.underflow
 
     def of_product(self, x: Array) -> Array:
         return self.of_sum(self.magnitudes @ abs(x))
@@ -51,7 +43,7 @@ class _Rounding:
         return np.stack(errors)
 
 
-def check_products(entries: Entries, graph: Graph) -> Iterator[Check]:
+def check_products(entries: Entries, graph: Graph) -> Iterator[Verdict]:
     """`graph` was built from `entries`, which SciPy reads for itself."""
     matrix = entries.to_scipy()
     x, upstream = _features(graph, 1).requires_grad_(), _features(graph, 0)
@@ -66,8 +58,10 @@ def check_products(entries: Entries, graph: Graph) -> Iterator[Check]:
     yield _compare("spmm gradient", x.grad, matrix.T @ _array(upstream), allowed)
 
 
-def check_recurrences(operator: Graph) -> Iterator[Check]:
-    entries = _entries_of(operator)
+def check_recurrences(operator: Graph) -> Iterator[Verdict]:
+    assert operator.edge_weight is not None
+    senders, receivers = operator.edge_index.cpu().numpy()
+    entries = Entries(receivers, senders, _array(operator.edge_weight), operator.shape)
     rounding, x = _Rounding(entries, operator.dtype), _features(operator, 1)
     terms = reference.chebyshev_basis(entries.to_scipy(), _array(x), len(_COEFFICIENTS))
     allowed = rounding.of_recurrence(terms)
@@ -78,23 +72,9 @@ def check_recurrences(operator: Graph) -> Iterator[Check]:
     while len(sizes) < len(terms):
         sizes.append(2 * (rounding.magnitudes @ sizes[-1]) + sizes[-2])
     errors = rounding.of_recurrence(np.stack(sizes)) + rounding.of_sum(np.stack(sizes))
-    yield _compare(
-        "chebyshev_filter",
-        chebyshev_filter(operator, x, _COEFFICIENTS),
-        np.tensordot(_COEFFICIENTS, terms, 1),
-        np.tensordot(np.abs(_COEFFICIENTS), errors, 1),
-    )
-
-
-def _entries_of(graph: Graph) -> Entries:
-    operator = matrix_of(graph).own
-    rows, columns = (index.cpu().numpy() for index in operator.pattern.edges())
-    weights = _array(operator.weight)
-    if operator.diagonal is not None:
-        nodes = np.arange(graph.shape[0])
-        rows, columns = np.concatenate([rows, nodes]), np.concatenate([columns, nodes])
-        weights = np.concatenate([weights, _array(operator.diagonal)])
-    return Entries(rows, columns, weights, graph.shape)
+    found = chebyshev_filter(operator, x, _COEFFICIENTS)
+    allowed = np.tensordot(np.abs(_COEFFICIENTS), errors, 1)
+    yield _compare("chebyshev_filter", found, np.tensordot(_COEFFICIENTS, terms, 1), allowed)
 
 
 def _features(graph: Graph, side: int) -> Tensor:
@@ -106,7 +86,8 @@ def _array(tensor: Tensor) -> Array:
     return tensor.detach().cpu().double().numpy()
 
 
-def _compare(name: str, found: Tensor, expected: Array, allowed: Array) -> Check:
+def _compare(name: str, found: Tensor, expected: Array, allowed: Array) -> Verdict:
     error = abs(_array(found) - expected)
-    right = np.count_nonzero(error <= allowed)  # so that NaN counts as wrong
-    return Check(name, error.size - int(right), error.size, float(error.max(initial=0)))
+    wrong = error.size - np.count_nonzero(error <= allowed)  # so that NaN counts as wrong
+    verdict = f"WRONG in {wrong:,} of {error.size:,} elements" if wrong else "ok"
+    return name, f"{verdict}, largest error {error.max(initial=0):.1e}", not wrong
