@@ -117,15 +117,17 @@ def _directions(names: list[str], head: Head, used: list[int]) -> dict[int, cell
 
 def _both_ways(body: Table, entries: Entries, is_undirected: np.ndarray) -> Entries:
     """Such edges should be listed once, but some files list both directions."""
-    if entries.receivers.sum() == entries.senders.sum() and (entries.values() > 0).all():
-        matrix = entries.to_scipy()
-        if is_undirected.all() and (matrix != matrix.T).nnz == 0:  # the quick way to see that
+    ends = entries.receivers, entries.senders
+    if entries.weights is None and ends[0].sum() == ends[1].sum() and is_undirected.all():
+        keys = (np.sort(np.ravel_multi_index(pair, entries.shape)) for pair in (ends, ends[::-1]))
+        if np.array_equal(*keys):  # all are listed both ways, which this shows much sooner
             return entries
     twice = entries.has_reverse(is_undirected)
-    pairs = entries.receivers[twice], entries.senders[twice]
-    matrix = Entries(*pairs, entries.values()[twice], entries.shape).to_scipy()
+    matrix = Entries(
+        ends[0][twice], ends[1][twice], entries.values()[twice], entries.shape
+    ).to_scipy()
     for one, other in zip(*(matrix != matrix.T).nonzero(), strict=True):
-        row = np.argmax(twice & (entries.receivers == one) & (entries.senders == other))
+        row = np.argmax(twice & (ends[0] == one) & (ends[1] == other))
         problem = "this undirected edge is listed both ways, with unequal weights or counts"
         raise body.error(row, f"{problem}; list it once, or do not call it undirected")
     return entries.mirrored(is_undirected & ~twice)

@@ -72,10 +72,10 @@ def number_nodes(ids: np.ndarray, relabel: bool) -> tuple[np.ndarray, np.ndarray
     if least < 0:
         raise ValueError(f"the id {least} is negative; {RELABEL}")
     if largest < min(100 * ids.size + 1, MAX_SIZE):
-        nodes, is_used = ids.astype(np.int32), np.zeros(largest + 1, bool)
-        is_used[nodes] = True
+        is_used = np.zeros(largest + 1, bool)
+        is_used[ids.astype(np.intp, copy=False)] = True
         if largest <= 100 * np.count_nonzero(is_used):
-            return nodes, np.arange(largest + 1)
+            return ids.astype(np.int32), np.arange(largest + 1)
     raise ValueError(f"under 1% of the ids up to {largest} are in use; {RELABEL}")
 
 
