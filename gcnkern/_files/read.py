@@ -27,7 +27,7 @@ _OTHER_FORMATS = {
     rb"\x80[\x02-\x05]": "a pickle, which can run code",
     rb"\x93NUMPY": "a .npy array; save it with numpy.savez(path, edge_index=...)",
     rb"BZh\d|\xfd7zXZ|(?s:.{257})ustar": "a bzip2, xz or tar archive; unpack it first",
-    rb"PAR1\x15|\x89HDF|MATLAB \d|\xd0\xcf\x11": "Parquet, HDF5, MATLAB or Excel; save it as CSV",
+    rb"PAR1\x15|\x89HDF|MATLAB \d\.\d|\xd0\xcf\x11": "Parquet, HDF5, MATLAB or Excel",
     rb"\W*<(\?xml|graphml|gexf|!DOCTYPE|html)|\s*[\[{]\s*[\[{\"]": "GraphML, XML, HTML or JSON",
     rb"(?ims).*^(\*vertices |(strict )?(di)?graph\b[\w\s\"]*[\[{]\s)": "Pajek, GML or DOT",
     rb"(?ms)(ply|OFF)\r?$|.*^v( +-?[\d.e-]+){3}\s": "an OBJ, PLY or OFF mesh",

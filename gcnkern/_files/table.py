@@ -110,7 +110,7 @@ class Table(NamedTuple):
         floats = (at for at, parser in parsers.items() if parser.dtype == "f8")
         if has_surplus or not all(parsers[at].is_sound(table[f"f{at}"]).all() for at in floats):
             raise ValueError("a row is too wide, or a number needs a closer look")
-        return [table[f"f{at}"] for at in parsers]
+        return [table[f"f{at}"].copy() for at in parsers]
 
     def _parse(self, lines: Any, parsers: dict[int, Parser], width: int, advice: str) -> list[Any]:
         least = 1 + max(at for at, parser in parsers.items() if parser.dtype != "bool")
