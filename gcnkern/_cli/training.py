@@ -1,6 +1,7 @@
 """Trains two-layer networks to recover a generated graph's communities from noisy features."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -11,6 +12,7 @@ from gcnkern.nn import ChebConv, GCNConv
 
 NODES, CLASSES, LABELLED, EPOCHS = 2000, 4, 400, 60
 _FEATURES = _HIDDEN = 16
+_LAYERS: dict[str, Callable] = {"GCN": GCNConv, "ChebNet": partial(ChebConv, K=3)}
 
 
 def train_networks(device: torch.device) -> Iterator[Verdict]:
@@ -20,8 +22,8 @@ def train_networks(device: torch.device) -> Iterator[Verdict]:
     x = torch.randn(NODES, _FEATURES) + functional.one_hot(labels, _FEATURES)
     x, labels = x.to(device), labels.to(device)
 
-    for name, layer, options in (("GCN", GCNConv, {}), ("ChebNet", ChebConv, {"K": 3})):
-        first, second = layer(_FEATURES, _HIDDEN, **options), layer(_HIDDEN, CLASSES, **options)
+    for name, layer in _LAYERS.items():
+        first, second = layer(_FEATURES, _HIDDEN), layer(_HIDDEN, CLASSES)
         layers = torch.nn.ModuleList([first, second]).to(device)
         optimizer = torch.optim.Adam(layers.parameters(), lr=0.02, weight_decay=5e-3)
         losses = []

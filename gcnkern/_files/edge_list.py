@@ -119,8 +119,8 @@ def _both_ways(body: Table, entries: Entries, is_undirected: np.ndarray) -> Entr
     """Such edges should be listed once, but some files list both directions."""
     ends = entries.receivers, entries.senders
     if entries.weights is None and ends[0].sum() == ends[1].sum() and is_undirected.all():
-        keys = (np.sort(np.ravel_multi_index(pair, entries.shape)) for pair in (ends, ends[::-1]))
-        if np.array_equal(*keys):  # all are listed both ways, which this shows much sooner
+        keys = [np.sort(np.ravel_multi_index(pair, entries.shape)) for pair in (ends, ends[::-1])]
+        if (keys[0] == keys[1]).all():  # a quick way to see that all are listed both ways
             return entries
     twice = entries.has_reverse(is_undirected)
     matrix = Entries(
