@@ -31,7 +31,7 @@ entries: OrderedDict[tuple[int, ...], _Entry] = OrderedDict()
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def is_unchanged(copy: Tensor, tensor: Tensor) -> bool:

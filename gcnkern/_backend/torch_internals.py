@@ -217,7 +217,7 @@ def bare_weights(
         if type(weight) not in _ORDINARY_TENSORS or linear._modules:
             return None
         bias = state.get("bias", parameters.get("bias"))
-        if bias is not None and not (allows_bias and bias.shape == weight.shape[:1]):
+        if bias is not None and not (allows_bias and bias.shape == (weight.shape[0],)):
             return None
         weights.append(weight)
     return weights

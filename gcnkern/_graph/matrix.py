@@ -105,7 +105,10 @@ class Matrix:
         if operator is None or (trains and operator.weight_by_column is None):
             if torch.is_inference_mode_enabled():
                 return _cache.for_training_too(self.derive, compute, *arguments)
-            kept[key] = operator = (operator or compute(self, *arguments)).presorted(trains)
+            operator = operator or compute(self, *arguments)
+            if operator.weight_by_column is None and (trains or operator.weight_by_row is None):
+                operator = operator.presorted(trains)
+            kept[key] = operator
             if len(kept) > MOST_DERIVED:
                 kept.pop(list(kept)[0], None)
         return operator
@@ -124,7 +127,7 @@ class Matrix:
 
     def check_applies_to(self, x: Tensor, reverse: bool = False) -> None:
         pattern = self.pattern.t() if reverse else self.pattern
-        if x.device != self.device:
+        if x.device != pattern.by_row.offsets.device:
             raise ValueError(
                 f"x is on {x.device} but the graph is on {self.device}; use graph.to(x.device)"
             )

@@ -24,7 +24,7 @@ class Member(torch.nn.Module):
     _before_meta: Matrix | None = None
 
     # Its tensors are no parameters or buffers of the module.
-    __setattr__ = object.__setattr__
+    __setattr__: Any = object.__setattr__
 
     def _start(self, matrix: Matrix, weight: Tensor | None, origins: list[Origin]) -> None:
         super().__init__()

@@ -100,7 +100,7 @@ def _kernel(pattern: Pattern, weight: Any, dtype: torch.dtype, formula: Formula)
     return Operator(pattern, listed, rest[0] if rest else None, by_row, weight_by_column)
 
 
-def _in_op(tensors: list[Tensor], weight: Any, wide: bool, *formula: Any) -> list[Tensor]:
+def _in_op(tensors: list[Tensor], weight: Any, wide: bool, *formula: Any) -> list[Any]:
     dtype = torch.float64 if wide else torch.float32
     operator = _routed(Pattern.of(tensors), weight, dtype, Formula(*formula), in_op=True)
     _, listed, diagonal, by_row, by_column = operator.presorted()

@@ -58,7 +58,7 @@ class Tie:
         self.module, self.graph = weakref.ref(module), weakref.ref(graph)
         self.name, self.is_edges, self.part = name, origin.is_edges, origin.part
         self.latest = tensor  # serves once the module is gone
-        self.built_from = None if origin.part else _cache.snapshot(tensor)
+        self.built_from = None if origin.part else _cache.snapshot(tensor.detach())
         self.version: int | None = None
         self.is_broken = False
         graph._add_tie(self)

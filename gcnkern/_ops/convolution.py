@@ -106,7 +106,11 @@ def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
             "weights": to_weights and [term.t() @ x for term in terms],
             "bias": to_bias and grad.sum(0),
         }
-    operands = or_blank(x, grad), [or_blank(weight, grad) for weight in weights], first
+    operands = (
+        or_blank(x, grad),
+        weights if to_x else [grad.new_empty(one) for one in weights],
+        first,
+    )
     found = kernels.convolve_backward(
         *operator.t().kernel_arguments(), grad, *operands, to_x, to_weights, to_bias
     )

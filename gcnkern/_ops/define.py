@@ -9,7 +9,7 @@ import itertools
 import re
 from collections import namedtuple
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,6 +97,8 @@ class Operation:
         self.needs = {name: set(needed.split()) for name, needed in (needs or {}).items()}
         arguments = re.split(r"[()]", schema)[1].split(", ")
         self.names = [argument.split("=")[0].split()[-1].lower() for argument in arguments]
+        types = zip(self.names, arguments, strict=True)
+        self.tensors = {"result", "memo", *(name for name, text in types if "Tensor" in text)}
         self.defaults = [ast.literal_eval(one.partition("=")[2] or "None") for one in arguments]
         self.Call: Any = namedtuple("Call", [*self.names, "result", "memo"])  # type: ignore[misc]
         self.on_operator, self.on_pattern = (arguments[0] == kind for kind in _IN_SCHEMA)
@@ -127,8 +129,9 @@ class Operation:
             return self.fallback(*args)
         return _Recorded.apply(self, kernel, *inputs)
 
-    def _for_op(self, *args: Any) -> tuple[Any, ...]:
-        first, *rest = self.gathered(list(args))
+    def _for_op(self, first: Any, *rest: Any) -> tuple[Any, ...]:
+        if self.ends_in_list:
+            rest = *rest[: len(self.names) - 2], list(rest[len(self.names) - 2 :])
         if self.on_operator:
             return first.pattern.tensors(), *first[1:], *rest
         return first.tensors() if self.on_pattern else first, *rest
@@ -139,62 +142,72 @@ class Operation:
         args += self.defaults[len(args) :]  # torch leaves them out
         return self(*args[:-1], *(args[-1] if self.ends_in_list else args[-1:]), in_op=True)
 
-    def gathered(self, args: list[Any]) -> list[Any]:
-        """One item for each name."""
-        last = len(self.names) - 1
-        return [*args[:last], args[last:]] if self.ends_in_list else args
+
+class _Plan(NamedTuple):
+    """Places count the weight, the diagonal, the arguments, the result and the memo."""
+
+    operation: Operation
+    wanted: set[str]
+    saved: list[int]
+    unsaved: list[int]  # the other tensors
+    gradients: list[tuple[int, str]]
 
 
 @functools.cache
-def _plan(operation: Operation, flags: tuple[bool, ...]) -> tuple[set[str], list[int], list[str]]:
-    """From autograd's flags: the names wanted, the places to save, and each input's name."""
-    flags, names = flags[2:], ["weight", "diagonal", *operation.names]
-    names += names[-1:] * (len(flags) - len(names))
+def _plan(operation: Operation, flags: tuple[bool, ...]) -> _Plan:
+    """`flags` tell which of the Function's inputs need a gradient."""
+    more = len(flags) - 4 - len(operation.names)  # the further items of a list
+    names = ["weight", "diagonal", *operation.names, *operation.names[-1:] * more]
     keys = ["operator", "operator", *names[2:], "result", "memo"]
-    needed = set[str]()
-    for key in itertools.compress(keys, flags):
-        needed |= operation.needs.get(key, set())
-    places = [place for place, key in enumerate(keys) if key in needed]
-    if operation.on_operator and 2 in places:  # its two tensors stand for it
-        places.remove(2)
-    return set(itertools.compress(names, flags)), places, names
+    gradients = list(itertools.compress(enumerate(names), flags[2:]))
+    needed = {key for place, _ in gradients for key in operation.needs.get(keys[place], ())}
+    tensors = [0, 1, *(place for place, key in enumerate(keys) if key in operation.tensors)]
+    saved = [place for place in tensors if keys[place] in needed]
+    unsaved = [place for place in tensors if place not in saved]
+    return _Plan(operation, {name for _, name in gradients}, saved, unsaved, gradients)
 
 
-def _save(ctx: Any, operation: Operation, values: tuple[Any, ...]) -> None:
-    """`values` are the weight, the diagonal, the arguments, the result and the memo."""
-    ctx.operation = operation
-    ctx.plan = _, places, _ = _plan(operation, ctx.needs_input_grad)
-    ctx.values = [value.shape if isinstance(value, Tensor) else value for value in values]
-    saved = [values[place] for place in places]
+def _save(ctx: Any, operation: Operation, values: list[Any]) -> None:
+    plan, saved = _plan(operation, ctx.needs_input_grad), []
+    for place in plan.saved:
+        tensor, values[place] = values[place], None
+        # A graph that was built in inference mode may train later.
+        is_unsavable = place < 2 and tensor is not None and tensor.is_inference()
+        saved.append(tensor.clone() if is_unsavable else tensor)
+    for place in plan.unsaved:
+        if values[place] is not None:
+            values[place] = values[place].shape
     if operation.on_operator:
         # Which sorted copies exist depends on earlier calls, so hooks must not see them.
-        ctx.values[2] = values[2].pattern, *values[2][3:]
-        if places[:1] == [0] and saved[0].is_inference():  # such a graph may train later
-            saved[:2] = [tensor if tensor is None else tensor.clone() for tensor in saved[:2]]
+        pattern, _, _, by_row, by_column = values[2]
+        values[2] = pattern, by_row, by_column
+    ctx.plan, ctx.values = plan, values
     ctx.save_for_backward(*saved)
 
 
-def _restore(operation: Operation, values: list[Any], places: Any, saved: Any) -> Any:
+def _restore(operation: Operation, values: list[Any], places: Any, tensors: Any) -> Any:
     values = values.copy()
-    for place, tensor in zip(places, saved, strict=True):
-        values[place] = tensor
-    weight, diagonal, *args, result, memo = values
+    for index, place in enumerate(places):
+        values[place] = tensors[index]
     if operation.on_operator:
-        pattern, by_row, by_column = args[0]
-        args[0] = Operator(pattern, weight, diagonal, by_row, by_column)
-    return operation.Call(*operation.gathered(args), result, memo)
+        pattern, by_row, by_column = values[2]
+        values[2] = Operator(pattern, values[0], values[1], by_row, by_column)
+    if operation.ends_in_list:
+        items = slice(len(operation.names) + 1, -2)
+        values[items] = [values[items]]
+    return operation.Call(*values[2:])
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    saved, operation, (wanted, places, names) = ctx.saved_tensors, ctx.operation, ctx.plan
-    call = _restore(operation, ctx.values, places, saved)
+    tensors, (operation, wanted, places, _unsaved, targets) = ctx.saved_tensors, ctx.plan
+    call, gradients = _restore(operation, ctx.values, places, tensors), [None] * len(ctx.values)
     if not retains_graph():
         ctx.values = None  # or a loss that is kept would keep the graph
-    found = operation.backward(grad, call, wanted)
-    gradients = [found[name] if name in wanted else None for name in names]
-    if operation.ends_in_list and names[-1] in wanted:
-        gradients[len(operation.names) + 1 :] = found[names[-1]]
-    return None, None, *gradients
+    found, last = operation.backward(grad, call, wanted), len(operation.names) + 1
+    for place, name in targets:
+        is_item = operation.ends_in_list and place >= last
+        gradients[place + 2] = found[name][place - last] if is_item else found[name]
+    return tuple(gradients)
 
 
 class _Recorded(torch.autograd.Function):
@@ -202,7 +215,7 @@ class _Recorded(torch.autograd.Function):
     def forward(ctx: Any, operation: Operation, kernel: Way, *inputs: Any) -> Any:
         with_memo = operation.with_memo
         outputs = with_memo(*inputs[2:]) if with_memo else (kernel(*inputs[2:]), None)
-        _save(ctx, operation, inputs + outputs)
+        _save(ctx, operation, [*inputs, *outputs])
         return outputs[0]
 
     backward = staticmethod(_backward)
@@ -219,7 +232,7 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         values = *inputs[2:], *output
-        _save(ctx, inputs[0], values)
+        _save(ctx, inputs[0], list(values))
         ctx.tensor_places = [i for i, value in enumerate(values) if isinstance(value, Tensor)]
         ctx.save_for_forward(*(values[place] for place in ctx.tensor_places))
 
@@ -227,7 +240,7 @@ class _Transformed(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        operation, places = ctx.operation, ctx.tensor_places
+        operation, places = ctx.plan.operation, ctx.tensor_places
         call = _restore(operation, ctx.values, places, ctx.saved_tensors)
         tangents = *tangents[2:], None, None
         change = _restore(operation, ctx.values, places, [tangents[place] for place in places])
@@ -273,8 +286,6 @@ def shape_of(saved: Tensor | torch.Size) -> torch.Size:
 
 def or_blank(saved: Tensor | torch.Size, like: Tensor) -> Tensor:
     """For a kernel that takes only the shape of what it does not need."""
-    return (
-        saved
-        if isinstance(saved, Tensor)
-        else torch.empty(saved, dtype=like.dtype, device=like.device)
-    )
+    if type(saved) is torch.Size:
+        return torch.empty(saved, dtype=like.dtype, device=like.device)
+    return saved  # type: ignore[return-value]

@@ -42,8 +42,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def is_plain_bias(bias: Tensor, weight: Tensor) -> bool:
     """The kernels add one number to each output. torch would also broadcast and promote."""
-    is_alike = bias.dtype is weight.dtype and bias.device == weight.device
-    return is_alike and bias.shape == weight.shape[:1]
+    return bias.dtype is weight.dtype and bias.shape == (weight.shape[0],)
 
 
 def is_faster(x: Tensor, weight: Tensor) -> bool:

@@ -11,6 +11,7 @@ from gcnkern._graph.operators import check_normalization
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops import recurrences
 from gcnkern._ops.convolution import convolve, sum_of_terms
+from gcnkern._ops.dense import is_plain_bias, may_overflow
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
 from gcnkern.nn._cheb_laplacian import ChebLayer, scaled_laplacian_for
@@ -105,7 +106,11 @@ def cheb_forward(
     x, weights = _features.read_features(layer, x, linears)
     graph, _ = read_graph(layer, x, edge_index, edge_weight, "scaled_laplacian")
 
-    fused_bias = None if len(linears) == 1 else _features.fusable(bias, weights)
+    # Under autocast, PyG's sum of the terms has a half type, but its bias need not fit one.
+    is_autocasting = _features.is_autocasting(x)
+    fuses = len(linears) > 1 and not (is_autocasting and may_overflow(x))
+    fuses = fuses and bias is not None and weights is not None and is_plain_bias(bias, weights[0])
+    fused_bias = bias if fuses else None
     if len(linears) == 1:
         out = linears[0](x) if weights is None else _features.project(x, *weights)
     else:
@@ -118,9 +123,9 @@ def cheb_forward(
             projected = _features.project(x, torch.cat(weights))
             out = sum_of_terms(operator, projected, fused_bias, len(weights))
 
-    if _features.is_autocasting(x):
+    if is_autocasting:
         out = out.to(_features.autocast_dtype(x, bias))
-    if bias is not fused_bias:
+    if bias is not None and not fuses:
         out = out + bias
     return _features.restore_node_dim(layer, out)
 

@@ -88,13 +88,6 @@ def autocast_dtype(x: Tensor, *operands: Tensor | None) -> torch.dtype:
     return dtype
 
 
-def fusable(bias: Tensor | None, weights: list[Tensor] | None) -> Tensor | None:
-    """The bias if a kernel can add it, and otherwise None: the caller must."""
-    if bias is None or weights is None or not dense.is_plain_bias(bias, weights[0]):
-        return None
-    return None if is_autocasting(bias) and dense.may_overflow(bias) else bias
-
-
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, through the sparse product if `x` is sparse."""
     if x.layout is torch.strided:

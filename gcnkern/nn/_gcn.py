@@ -12,7 +12,7 @@ from gcnkern._graph.graph import Graph
 from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops.convolution import convolve, sum_of_terms
-from gcnkern._ops.dense import may_overflow
+from gcnkern._ops.dense import is_plain_bias, may_overflow
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
 from gcnkern.nn._cached import CachedGraph
@@ -135,7 +135,8 @@ def gcn_forward(edge_index: Any, layer: _GCNLayer, x: Tensor, edge_weight: Tenso
             scales = graph.own.weight if edge_weight is None else edge_weight
         dtype = _features.autocast_dtype(x, scales, bias)
 
-    fused_bias = _features.fusable(bias, weights)
+    fuses = bias is not None and weights is not None and is_plain_bias(bias, weights[0])
+    fused_bias = bias if fuses else None
     if weights is not None and x.layout is torch.strided and not (dtype and may_overflow(x)):
         out = convolve(operator, x, weights, fused_bias, 1)
     else:
@@ -143,7 +144,7 @@ def gcn_forward(edge_index: Any, layer: _GCNLayer, x: Tensor, edge_weight: Tenso
         # A sum that is to be float32 must not pass through float16.
         out = sum_of_terms(operator, projected.to(dtype or projected.dtype), fused_bias, 0)
     out = out if dtype is None else out.to(dtype)
-    if bias is not fused_bias:
+    if bias is not None and not fuses:
         out = out + bias
     return _features.restore_node_dim(layer, out)
 
