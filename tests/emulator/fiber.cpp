@@ -16,65 +16,55 @@ namespace {
 
 constexpr size_t kStackBytes = 128 * 1024;
 
-void* scheduler_saved[5];
-const void* scheduler_stack;
-size_t scheduler_stack_bytes;
-void (*starting_main)();
+Fiber *left, *starting;
 
 // The built-in longjmp may not share a function with its setjmp.
 [[noreturn]] __attribute__((noinline)) void jump(void** saved) { __builtin_longjmp(saved, 1); }
 
-void leave_for(const void* stack, size_t bytes) {
-  if (__sanitizer_start_switch_fiber) __sanitizer_start_switch_fiber(nullptr, stack, bytes);
-}
-
-void arrive(const void** stack_left, size_t* bytes) {
-  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(nullptr, stack_left, bytes);
-}
-
-void arrive_on_fiber() { arrive(&scheduler_stack, &scheduler_stack_bytes); }
-
-void enter() {
-  arrive_on_fiber();
-  starting_main();
-}
-
 }  // namespace
 
-__attribute__((noinline)) void Fiber::start(void (*main)()) {
+inline void Fiber::arrive() {
+  if (__sanitizer_finish_switch_fiber) {
+    __sanitizer_finish_switch_fiber(nullptr, &left->stack_, &left->stack_bytes_);
+  }
+}
+
+__attribute__((noinline)) void Fiber::start() {
   static ucontext_t context;
-  stack_ = malloc(kStackBytes);
+  static size_t started = 0;
+  // Stacks of one size would all have their tops in the same few sets of the cache.
+  stack_bytes_ = kStackBytes + started++ % 32 * 7 * 64;
   getcontext(&context);
   context.uc_stack = {};
-  context.uc_stack.ss_sp = stack_;
-  context.uc_stack.ss_size = kStackBytes;
+  stack_ = context.uc_stack.ss_sp = malloc(stack_bytes_);
+  context.uc_stack.ss_size = stack_bytes_;
+  const auto enter = [] {
+    arrive();
+    starting->main_();
+  };
   makecontext(&context, enter, 0);
-  starting_main = main;
-  leave_for(stack_, kStackBytes);
+  starting = this;
+  if (__sanitizer_start_switch_fiber) __sanitizer_start_switch_fiber(nullptr, stack_, stack_bytes_);
   setcontext(&context);
   abort();
 }
 
-void Fiber::resume(void (*main)()) {
-  if (__builtin_setjmp(scheduler_saved) == 0) {
-    if (!stack_) start(main);
-    leave_for(stack_, kStackBytes);
-    jump(saved_);
+uint64_t Fiber::switch_to(Fiber& next) {
+  if (__builtin_setjmp(saved_) == 0) {
+    left = this;
+    if (next.main_ && !next.stack_) next.start();
+    if (__sanitizer_start_switch_fiber) {
+      __sanitizer_start_switch_fiber(nullptr, next.stack_, next.stack_bytes_);
+    }
+    jump(next.saved_);
   }
-  arrive(nullptr, nullptr);
+  arrive();
+  return message;
 }
 
 void Fiber::abandon() {
-  free(stack_);
+  free(const_cast<void*>(stack_));
   stack_ = nullptr;
-}
-
-void Fiber::suspend() {
-  if (__builtin_setjmp(saved_) == 0) {
-    leave_for(scheduler_stack, scheduler_stack_bytes);
-    jump(scheduler_saved);
-  }
-  arrive_on_fiber();
 }
 
 }  // namespace emulator

@@ -28,7 +28,6 @@ void barrier(int line);
 uint64_t exchange(Exchange kind, int line, unsigned mask, uint64_t value, int operand = 0,
                   int width = 32);
 
-// For the host and the scheduler, since an exception cannot leave a fiber.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fault(const char* format, ...);
 
 }  // namespace emulator
