@@ -13,11 +13,10 @@ SANITIZED_TESTS := tests/ops/test_kernels.py tests/ops/test_dense_product.py \
 	tests/ops/test_preparation.py tests/ops/test_convolution.py \
 	tests/functions/test_validation.py tests/saved/test_serialization.py
 # Python itself is not instrumented, so ASan is preloaded, with libstdc++ for it to find the
-# exception machinery. Python and torch leave memory allocated at exit, and the emulator's threads
-# switch stacks. An abort has pytest print the test's traceback.
+# exception machinery. The leak check is off because Python and torch leave memory allocated at exit.
+# An abort has pytest print the test's traceback.
 SANITIZED_PYTEST = UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1 \
-	ASAN_OPTIONS="detect_leaks=0 detect_stack_use_after_return=0 quarantine_size_mb=32 \
-	allocator_may_return_null=1 abort_on_error=1" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:abort_on_error=1:$(MORE_ASAN_OPTIONS) \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	"$(BIN)/python" -m pytest --capture=sys
 
@@ -68,7 +67,9 @@ test-sanitizers: $(VENV)/.extra-test
 		"$(BIN)/python" setup.py --quiet build --build-lib $(SANITIZED)
 	cd $(SANITIZED) && $(SANITIZED_PYTEST) -k "not emulated" $(or $(ARGS),$(SANITIZED_TESTS))
 
-# The emulator notices the sanitizers, and compiles the CUDA kernels with them.
+# The emulator notices the sanitizers, and compiles the CUDA kernels with them. Its threads switch
+# stacks, and a small quarantine keeps their many allocations in the cache.
+test-emulator: MORE_ASAN_OPTIONS = detect_stack_use_after_return=0:quarantine_size_mb=32
 test-emulator: build $(VENV)/.extra-test
 	$(SANITIZED_PYTEST) -m sanitized tests/cuda $(ARGS)
 
