@@ -11,6 +11,7 @@ from cuda_cases import (
     features,
 )
 from emulator.library import SHUFFLED
+from op_runners import TARGETS
 
 both_ways = pytest.mark.parametrize("way", [{}, IN_MANY_BLOCKS], ids=["one block", "many blocks"])
 PLANS = {
@@ -40,6 +41,18 @@ def test_sorts_both_sides_stably(kernels, tune, way, dtype, sizes):
 
 def test_keys_that_take_three_passes(kernels):
     check_prepare(kernels, *random_edges(2**16 + 1, 2**31 - 1, 600), transposes=False)
+
+
+# Not marked for the sanitizers, which make the walk over this many rows too slow.
+@pytest.mark.parametrize("kernels", ["emulator", *TARGETS[1:]], indirect=True)
+def test_keys_that_take_four_passes(kernels):
+    if kernels.launches is not None:
+        kernels.thread_orders = [SHUFFLED]
+    # With few values of each digit, many keys tie in all digits but one, so every pass matters.
+    edge_rows = torch.randint(2**24, (3000,)) & 0b101_1000001_1000001_1000001
+    edge_rows[::50] = 2**24
+    check_prepare(kernels, edge_rows, torch.randint(500, (3000,)), 2**24 + 1, 500)
+    assert_launched(kernels, *["prepare_kernel"] * 11, "copy", "prepare_kernel")
 
 
 @pytest.mark.parametrize("warps", [1, 3, 32])
