@@ -1,4 +1,5 @@
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -8,9 +9,7 @@ from gpu_answers import gpu_answers
 
 from gcnkern._backend import selection
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-BACKENDS = [*selection.cpu_backends(), "torch", *DEVICES[1:]]
-EMULATED_FOLDERS = ("graph", "nn", "pyg", "tooling")
+GPUS = ["cuda"] if torch.cuda.is_available() else []
 
 try:
     from hypothesis import HealthCheck, settings
@@ -30,7 +29,7 @@ else:
 
 def pytest_sessionstart(session):
     # The fallback would pass most tests, and so hide a build that failed.
-    for device in DEVICES:
+    for device in ("cpu", *GPUS):
         if selection.backend(device) == "torch":
             raise pytest.UsageError(f"no native kernels on {device}: {selection.build_facts()}")
 
@@ -40,30 +39,37 @@ def seeded():
     torch.manual_seed(0)
 
 
-def pytest_generate_tests(metafunc):
-    if "device" in metafunc.fixturenames:
-        emulates = metafunc.definition.path.parent.name in EMULATED_FOLDERS
-        metafunc.parametrize("device", DEVICES + ["emulated"] * emulates, indirect=True)
-
-
-@pytest.fixture
-def device(request):
+@contextmanager
+def _device_called(name):
     """An "emulated" one is the CPU, with a GPU's branches in Python and the CUDA source."""
-    if request.param == "emulated":
+    if name == "emulated":
         with emulated_kernels(), gpu_answers():
             yield torch.device("cpu")
     else:
-        yield torch.device(request.param)
+        yield torch.device(name)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["cpu", *GPUS, "emulated"])
+def device(request):
+    with _device_called(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=[*selection.cpu_backends(), "torch", *GPUS, "emulated"])
 def backend(request):
     """Runs the test on each instruction set, the fallback and CUDA. Yields the device to use."""
-    if request.param == "cuda":
-        yield torch.device("cuda")
+    if request.param in ("cuda", "emulated"):
+        with _device_called(request.param) as device:
+            yield device
     else:
         with selection.forced_backend(request.param):
             yield torch.device("cpu")
+
+
+@pytest.fixture
+def emulated(request):
+    """Whether this turn is the emulated device's, on which only small problems are quick."""
+    return "emulated" in map(request.node.callspec.params.get, ("device", "backend"))
 
 
 @pytest.fixture(scope="session")

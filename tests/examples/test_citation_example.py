@@ -18,7 +18,9 @@ def test_both_layers_learn_a_generated_data_set(save_generated_cora, monkeypatch
     assert "pubmed.npz" in capsys.readouterr().err
 
 
-def test_gcn_reaches_the_published_accuracy_on_cora(data_folder, device):
+def test_gcn_reaches_the_published_accuracy_on_cora(data_folder, device, emulated):
+    if emulated:
+        pytest.skip("a whole run on real data is too slow there")
     accuracy, _ = citation.train_and_test("gcn", citation.load("cora", None, device), seed=0)
     assert abs(accuracy - 81.5) < 2.5  # four standard deviations of one run
 

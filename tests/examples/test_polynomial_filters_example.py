@@ -7,12 +7,13 @@ from examples import polynomial_filters as example
 
 
 def test_each_network_learns_a_generated_data_set(
-    save_generated_cora, tmp_path, monkeypatch, capsys, device
+    save_generated_cora, tmp_path, monkeypatch, capsys, device, emulated
 ):
     save_generated_cora(has_split=False)
     monkeypatch.setattr(example, "EPOCHS", 25)
     plot = tmp_path / "responses.png"
-    example.main(f"--datasets cora --splits 2 --device {device} --plot {plot}".split())
+    splits = 1 if emulated else 2
+    example.main(f"--datasets cora --splits {splits} --device {device} --plot {plot}".split())
     assert re.findall(r"cora +(\w+) +100\.0 ", capsys.readouterr().out) == list(example.FILTERS)
     assert plot.read_bytes().startswith(b"\x89PNG")
 

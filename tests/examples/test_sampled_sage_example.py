@@ -55,6 +55,8 @@ def test_it_learns_a_generated_data_set(tmp_path, monkeypatch, capsys, device):
     assert "100.0 +- 0.0" in capsys.readouterr().out
 
 
-def test_it_reaches_75_percent_on_pubmed(data_folder, device):
+def test_it_reaches_75_percent_on_pubmed(data_folder, device, emulated):
+    if emulated:
+        pytest.skip("a whole run on real data is too slow there")
     data = sampled_sage.load("pubmed", None, device)
     assert sampled_sage.train_and_test(data, epochs=30, seed=0) >= 75

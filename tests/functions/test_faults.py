@@ -217,7 +217,8 @@ def test_nothing_has_the_size_of_edges_by_features(device, name, batch, learns):
     model, edges = MODELS[name](device), crowded_edges(device)
     x = torch.randn(*batch, 200, 32).to(device).requires_grad_()
     weight = torch.rand(20_000).to(device).requires_grad_(learns)
-    model(x, edges.clone(), weight).sum().backward()  # BLAS takes its workspace on the first call
+    if device.type == "cuda":  # cuBLAS takes its workspace on the first call
+        model(x, edges.clone(), weight).sum().backward()
     with recording(device) as record:
         model(x, edges, weight).sum().backward()
     # At most a stack of four terms or the edge list, where messages would take 100 times x.

@@ -16,7 +16,8 @@ from gcnkern._ops import products, recurrences
 from gcnkern._ops.operator import Operator
 
 # Gradients are made of the products, which test_kernels.py covers on every instruction set.
-BACKENDS = [*selection.cpu_backends()[:1], "torch", *["cuda"] * torch.cuda.is_available()]
+BACKENDS = [*selection.cpu_backends()[:1], "torch", "emulated"]
+BACKENDS += ["cuda"] * torch.cuda.is_available()
 pytestmark = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
 
 # A duplicate, two loops on node 0, node 3 that only sends, and the isolated node 4.

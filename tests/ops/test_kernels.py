@@ -23,7 +23,7 @@ pytest.importorskip("hypothesis")
 from hypothesis import given, settings  # noqa: E402
 from hypothesis import strategies as st  # noqa: E402
 
-NATIVE_BACKENDS = selection.cpu_backends() + (["cuda"] if torch.cuda.is_available() else [])
+NATIVE_BACKENDS = [*selection.cpu_backends(), "emulated", *["cuda"] * torch.cuda.is_available()]
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 few_examples = settings(max_examples=8)
@@ -389,9 +389,9 @@ LARGE = {
 
 @pytest.mark.parametrize("size", LARGE)
 @pytest.mark.parametrize("backend", NATIVE_BACKENDS, indirect=True)
-def test_large_problems(backend, size, set_threads):
-    shape, dtypes = LARGE[size]
-    problem = exact_problem(shape, hub=1_200)
+def test_large_problems(backend, emulated, size, set_threads):
+    (*batch, nodes, width), dtypes = LARGE[size]
+    problem = exact_problem((*batch, nodes // 32 if emulated else nodes, width), hub=1_200)
     set_threads(2)
     for dtype in dtypes:
         problem.check(problem.z.to(backend, dtype))
@@ -473,10 +473,10 @@ def test_half_types_round_as_torch_does(backend, dtype, weight):
 THREAD_COUNTS = (1, 2, 3, 8)
 
 
-def assert_repeats(compute, set_threads):
+def assert_repeats(compute, set_threads, emulated):
     set_threads(THREAD_COUNTS[0])
     first = compute()
-    for threads in THREAD_COUNTS[1:]:
+    for threads in THREAD_COUNTS[-1:] if emulated else THREAD_COUNTS[1:]:
         set_threads(threads)
         for name, result in compute().items():
             assert torch.equal(result, first[name]), f"{name} changes on {threads} threads"
@@ -495,7 +495,8 @@ def assert_repeats(compute, set_threads):
     ids=str,
 )
 @pytest.mark.parametrize("backend", NATIVE_BACKENDS, indirect=True)
-def test_products_repeat_on_any_thread_count(backend, shape, dtype, set_threads):
+def test_products_repeat_on_any_thread_count(backend, emulated, shape, dtype, set_threads):
+    shape = (*shape[:-2], shape[-2] // 16, shape[-1]) if emulated else shape
     matrix = random_matrix(np.random.default_rng(2), (shape[-2],) * 2, 6 * shape[-2], hub=1_500)
     graph = gcnkern.scaled_laplacian(matrix.graph(backend), "rw", 1.9)
     operator = matrix_of(graph).operator_in(accumulator(dtype))
@@ -510,13 +511,15 @@ def test_products_repeat_on_any_thread_count(backend, shape, dtype, set_threads)
             "sddmm": products.sddmm(operator.pattern, z[0], z[1]),
         }
 
-    assert_repeats(compute, set_threads)
+    assert_repeats(compute, set_threads, emulated)
 
 
 @pytest.mark.parametrize("normalization", ["gcn", "rw", None])
-def test_normalisers_and_gradients_repeat_on_any_thread_count(device, normalization, set_threads):
+def test_normalisers_and_gradients_repeat_on_any_thread_count(
+    device, emulated, normalization, set_threads
+):
     # Past 32,768 elements torch splits its own loops among the threads.
-    nodes = 40_001
+    nodes = 1_001 if emulated else 40_001
     matrix = random_matrix(np.random.default_rng(3), (nodes, nodes), nodes, hub=3_000)
     edge_index, grad = matrix.edge_index(device), torch.randn(nodes, 2, device=device)
     leaves = {
@@ -538,12 +541,13 @@ def test_normalisers_and_gradients_repeat_on_any_thread_count(device, normalizat
         grads = torch.autograd.grad((y * grad).sum(), list(leaves.values()), materialize_grads=True)
         return {"y": y, **dict(zip(leaves, grads, strict=True))}
 
-    assert_repeats(compute, set_threads)
+    assert_repeats(compute, set_threads, emulated)
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=dtype_name)
-def test_sorting_is_stable_on_any_thread_count(device, index_dtype, set_threads):
-    matrix = random_matrix(np.random.default_rng(4), (5_000, 5_000), 240_000, hub=3_000)
+def test_sorting_is_stable_on_any_thread_count(device, emulated, index_dtype, set_threads):
+    entries = 20_000 if emulated else 240_000
+    matrix = random_matrix(np.random.default_rng(4), (5_000, 5_000), entries, hub=3_000)
     order = np.argsort(matrix.rows, kind="stable")
     offsets = np.searchsorted(matrix.rows[order], np.arange(5_001))
     for threads in THREAD_COUNTS:

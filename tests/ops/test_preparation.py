@@ -39,7 +39,10 @@ def assert_sorted(side, keys, others, count):
 @pytest.mark.parametrize(
     ("shape", "edges"), [((4, 3), 0), ((1, 1), 5), ((40, 9), 30), ((7, 900), 140_000)]
 )
-def test_both_sides_are_sorted_stably(device, dtype, sorted_by, shape, edges, set_threads):
+def test_both_sides_are_sorted_stably(
+    device, emulated, dtype, sorted_by, shape, edges, set_threads
+):
+    edges = min(edges, 20_000) if emulated else edges
     ends = torch.stack([torch.randint(size, (edges,), dtype=dtype) for size in shape[::-1]])
     if sorted_by is not None:
         ends = ends[:, ends[sorted_by].argsort(stable=True)]
@@ -90,8 +93,11 @@ def test_native_normalisation_is_the_differentiable_one(device, formula):
 
 
 @pytest.mark.parametrize("formula", [FORMULAS[0], Formula("sym", "replace", 0.0, True, "entry")])
-def test_normalisation_repeats_on_any_threads_and_with_either_side(device, formula, set_threads):
-    ends, weight = torch.randint(3000, (2, 140_000)).to(device), torch.rand(140_000).to(device)
+def test_normalisation_repeats_on_any_threads_and_with_either_side(
+    device, emulated, formula, set_threads
+):
+    entries = 20_000 if emulated else 140_000
+    ends, weight = torch.randint(3000, (2, entries)).to(device), torch.rand(entries).to(device)
     results = []
     for threads, transposes in [(1, True), (4, True), (3, False)]:
         set_threads(threads)
