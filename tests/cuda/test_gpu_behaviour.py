@@ -1,9 +1,12 @@
-"""What only a GPU can show: streams, capture, no waiting on the host, and repeatable bits."""
+"""Streams, capture, waits for the host and repeatable bits. Most of these need a real GPU."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from emulator.library import emulated_kernels
+from emulator.torch_costs import torch_costs
+from gpu_answers import gpu_answers
 
 import gcnkern
 
@@ -65,7 +68,17 @@ def test_work_waits_for_the_current_stream(gpu):
         assert_same_bits(work(), expected)
 
 
-def test_the_host_never_waits(gpu):
+def test_the_emulated_host_never_waits_with_a_prepared_graph():
+    with emulated_kernels() as device, gpu_answers():
+        work = Workload("cpu")
+        device.reset()
+        with torch_costs() as costs:
+            work()
+    assert device.launches > 0
+    assert (device.waits, costs.waits) == (0, [])
+
+
+def test_the_host_never_waits_with_a_prepared_graph(gpu):
     work = Workload(gpu)
     work()  # loading a kernel, or growing torch's pool, may wait
     work()
@@ -108,6 +121,16 @@ def test_preparing_a_graph_can_be_captured(gpu):
     edges[1, :3000] = 7
     graph.replay()
     assert_same_bits(result, prepare_and_multiply())
+
+
+def test_an_edge_list_that_a_replay_rewrites_is_read_anew(gpu):
+    edges, x = torch.randint(NODES, (2, 9000), device=gpu), torch.randn(NODES, 16, device=gpu)
+    layer, source = gcnkern.GCNConv(16, 16).to(gpu), edges.clone()
+    graph, _ = captured(lambda: edges.copy_(source))
+    layer(x, edges)
+    source.random_(NODES)
+    graph.replay()
+    assert_same_bits(layer(x, edges), layer(x, source))
 
 
 def test_a_thread_that_is_new_to_cuda(gpu):

@@ -13,11 +13,14 @@ import pytest
 import torch
 from cuda_cases import check_fused_spmm, random_matrix
 from emulator.build import KERNELS
+from emulator.library import emulated_kernels
+from emulator.torch_costs import torch_costs
+from gpu_answers import gpu_answers
 
 import gcnkern
 from bench import graphs
 from bench.gpu import __main__ as check
-from bench.gpu import cases, cusparse, measure, plan, problems, report, sweep_values
+from bench.gpu import cases, cusparse, measure, plan, problems, report, sweep_values, training
 from bench.gpu.stages import ROOT, Group, Stage, run_groups, run_together
 from bench.gpu.watchdog import Watchdog
 
@@ -301,6 +304,25 @@ def test_only_new_edges_are_prepared_in_every_step(work):
         step()
     names = {event.name for event in profile.events()}
     assert ("gcnkern::csr_prepare" in names) == ("new" in work)
+
+
+@pytest.mark.parametrize(
+    "case",
+    {case.kind.work: case for case in cases.benchmark(CPU)}.values(),
+    ids=lambda case: case.kind.work,
+)
+def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case):
+    with emulated_kernels() as device, gpu_answers():
+        contest = case.kind.contest(problems.prepare(graphs.grid(3), CPU), 4)
+        contest.ours()
+        contest.ours()  # a cached layer compares the edge list with its own graph once
+        device.reset()
+        with torch_costs() as costs:
+            contest.ours()
+    takes_an_edge_list = case.kind.work.startswith(tuple(training.LAYERS))
+    assert device.launches > 0
+    assert device.waits + len(costs.waits) == takes_an_edge_list
+    assert contest.with_host or not takes_an_edge_list
 
 
 def test_the_sweep_tries_every_threshold_within_its_range(tmp_path, monkeypatch):
