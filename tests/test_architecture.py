@@ -68,6 +68,19 @@ def test_torchs_private_api_is_in_one_file():
     assert users == ["_backend/torch_internals.py"]
 
 
+def test_pygs_private_names_are_in_one_file():
+    pyg = pytest.importorskip("torch_geometric")
+    layer, edges = pyg.nn.GCNConv(1, 1), pyg.EdgeIndex([[0], [0]])
+    names = {*dir(layer), *dir(layer.aggr_module), *dir(layer.inspector), *dir(edges)}
+    names -= {*dir(torch.nn.Module()), *dir(torch.Tensor)}
+    either = "|".join(name for name in names if name[0] == "_")
+    private = re.compile(rf"\b({either})\b|torch_geometric(\.\w+)*(\.| import .*\b)_[a-z]")
+    users = [name for name, text in SOURCES.items() if name[:3] == "pyg" and private.search(text)]
+    assert users == ["pyg/_internals.py"]
+    importers = [name for name, text in SOURCES.items() if "import torch_geometric" in text]
+    assert {name[:3] for name in importers} == {"pyg"}
+
+
 def test_only_the_predicates_ask_about_the_device():
     question = re.compile(r"\.is_(cpu|cuda)\b|is_current_stream_capturing")
     askers = {name for name, text in SOURCES.items() if question.search(text)}

@@ -13,8 +13,13 @@ from gcnkern._graph.matrix import Matrix
 from gcnkern._ops.pattern import Ends, build_pattern, prepare
 
 
-def of_edges(edge_index: Any, shape: tuple[int, int], sums_columns: bool = False) -> Matrix:
-    """Of an edge list, unweighted. `sums_columns` tells that its degrees go by sender."""
+def of_edges(
+    edge_index: Any, shape: tuple[int, int], sums_columns: bool = False, owners: Sequence[Any] = ()
+) -> Matrix:
+    """Of an edge list, unweighted. `sums_columns` tells that its degrees go by sender.
+
+    It is kept while the list lives, or for one that is made anew for each call, while `owners` do.
+    """
     # A plain tensor is checked when it is prepared, and needs no check while it stays the same.
     edges = edge_index if type(edge_index) is Tensor else _checks.check_edge_index(edge_index)
     if not devices.has_values(edges):  # each replay of a capture must read the list anew
@@ -22,35 +27,35 @@ def of_edges(edge_index: Any, shape: tuple[int, int], sums_columns: bool = False
     stream = devices.stream_of(edges)
     transposes = torch.is_grad_enabled() or (sums_columns and stream is not None)
     arguments = edges, shape, "edge_index", transposes
-    return _cache.recall((edges,), (shape, stream), (edges,), _kept, *arguments)
+    return _cache.recall(owners or (edges,), (shape, stream), (edges,), _kept, *arguments)
 
 
-def of_sparse(matrix: Tensor, name: str) -> Matrix:
+def of_sparse(matrix: Tensor, name: str, owners: Sequence[Any] = ()) -> Matrix:
     """Of a sparse tensor. Its pattern outlives a change of values, as dropout makes."""
     first, second, values = sparse_input.torch_parts(matrix, name)
     structure = _by_contents(
-        second.untyped_storage,
+        lambda: owners or (second.untyped_storage(),),
         matrix.layout,
         (first, second, values),
         lambda: sparse_input.torch_ends(matrix, first, second, name),
         (matrix.shape[0], matrix.shape[1]),
         name,
     )
-    return structure.with_weight(values, f"{name}.values()", matrix)
+    return structure.with_weight(values, f"{name}.values()", owners[-1] if owners else matrix)
 
 
 def of_sparse_tensor(matrix: Any, name: str, keeps_values: bool) -> Matrix:
     """torch_sparse's SparseTensor, read through its methods so that we need not import it."""
     rows, columns, values = matrix.coo()
     shape, parts = tuple(matrix.sparse_sizes()), (rows, columns, columns)
-    structure = _by_contents(lambda: columns, None, parts, lambda: (columns, rows), shape, name)
+    structure = _by_contents(lambda: (columns,), None, parts, lambda: (columns, rows), shape, name)
     if values is None or not keeps_values:
         return structure
     return structure.with_weight(values, f"{name}'s values")
 
 
 def _by_contents(
-    owner: Callable[[], Any],
+    owners: Callable[[], Sequence[Any]],
     layout: Hashable,
     parts: Sequence[Tensor],
     ends: Callable[[], Ends],
@@ -61,7 +66,7 @@ def _by_contents(
     if not devices.has_values(values):
         return _unkept(ends(), shape, name)
     stamp, trains = (layout, shape, devices.stream_of(values)), torch.is_grad_enabled()
-    return _cache.recall((owner(),), stamp, indices, lambda: _kept(ends(), shape, name, trains))
+    return _cache.recall(owners(), stamp, indices, lambda: _kept(ends(), shape, name, trains))
 
 
 def _kept(ends: Ends, shape: tuple[int, int], name: str, transposes: bool) -> Matrix:

@@ -8,13 +8,12 @@ from torch.nn.utils import parametrize
 from torch_geometric import nn as pyg
 
 from gcnkern.nn import Dropout
-from gcnkern.pyg._layers import ChebConv, GCNConv, SAGEConv
-from gcnkern.pyg._linear import convert_linears
-from gcnkern.pyg._propagate import has_simple_message
+from gcnkern.pyg import _layers
+from gcnkern.pyg._propagate import is_simple
+from gcnkern.pyg._redirected import convert_linears, convert_module
 from gcnkern.pyg._subclass import Accelerated, convert, subclass_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-_OURS = {pyg.GCNConv: GCNConv, pyg.ChebConv: ChebConv, pyg.SAGEConv: SAGEConv}
 
 
 def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
@@ -26,7 +25,7 @@ def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
 
     Args:
         model: Any module, or one layer.
-        dropout: Also converts `torch.nn.Dropout` modules to ours, which draw other masks.
+        dropout: Also runs `torch.nn.Dropout` modules on our kernel, which draws other masks.
 
     Raises:
         TypeError: `model` is not a module.
@@ -39,17 +38,19 @@ def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
     layer: Any
     for layer in model.modules():
         kind: Any = type(layer)
-        if isinstance(layer, Accelerated):
+        if parametrize.is_parametrized(layer):  # torch has given it a class that it relies on
+            found = found or isinstance(layer, Accelerated)
+        elif isinstance(layer, pyg.MessagePassing):
             found = True
-        elif isinstance(layer, pyg.MessagePassing) and not parametrize.is_parametrized(layer):
-            convert(layer, _OURS.get(kind) or subclass_of(kind))
-            found = True
-            if kind is pyg.GCNConv:
-                layer._cached_edge_index = layer._cached_adj_t = None
-            elif kind is not pyg.ChebConv and has_simple_message(layer):
+            convert(layer, subclass_of(kind))
+            # These two read their weights themselves, which they do only for untouched modules.
+            is_fused = isinstance(layer, (_layers.GCNConv, _layers.ChebConv))
+            if not is_fused and is_simple(type(layer).message):
                 convert_linears(layer)
         elif dropout and kind in (torch.nn.Dropout, Dropout):
-            layer.__class__, found = Dropout, True
+            found = True
+            if kind is not Dropout:
+                convert_module(layer)
     if not found:
         warnings.warn(
             f"accelerate found nothing to convert in {type(model).__name__}: it converts PyG's"

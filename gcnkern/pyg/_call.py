@@ -1,4 +1,7 @@
-"""The layer call that this thread is in, and how each layer's last one ran."""
+"""The layer call that this thread is in, and how each layer's last one ran.
+
+No path depends on it, since a checkpoint may repeat a part of a call outside of any.
+"""
 
 import threading
 import weakref
@@ -7,68 +10,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gcnkern._backend.torch_internals import saved_tensors_hooks
 from gcnkern._checks import INDEX_DTYPES
 
 ON_KERNELS = "on the kernels"
 
 
 class Call:
-    # Of the propagation that is under way:
-    edges: Any = None
-    aggregation: Any = None  # the layer's module, or None if something watches or replaces a step
-    gathers: list[Any] | None = None  # None unless it may run on the kernels
-    hooks: Any = None  # for saved tensors, at its start
+    pending: str | None = None  # the outcome of the last gather, unless its sum has another
 
-    def __init__(self, layer: Any, arguments: tuple[Any, ...]) -> None:
-        self.layer, self.arguments = layer, arguments
-        self.outcomes: list[str] = []  # for each propagation, ON_KERNELS or else the reason
-
-    def origin_of(self, edges: Any) -> Any:
-        """The caller's graph that the layer made `edges` from, which outlives them."""
-        if any(argument is edges for argument in self.arguments):
-            return edges
-        return next(filter(_is_graph, self.arguments), edges)
+    def __init__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.layer, self.args, self.kwargs = layer, args, kwargs
+        self.outcomes: list[str] = []  # ON_KERNELS, or else a reason
 
 
 class _Current(threading.local):
-    call: Any = None
+    call: Call | None = None
 
 
 current = _Current()
 last_outcomes: weakref.WeakKeyDictionary[Any, list[str]] = weakref.WeakKeyDictionary()
 
 
-def call_for_kernels() -> Any:
-    """The current call, if its propagation may use the kernels here.
-
-    Not in a checkpoint that began inside it: backward repeats that outside any call, as PyG would.
-    """
-    call: Call | None = current.call
-    if call is None or call.gathers is None or call.hooks != saved_tensors_hooks():
-        return None
-    return call
-
-
-def run_as_call(method: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_as_call(step: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
     outer = current.call
     if outer is not None and outer.layer is layer:  # a subclass calls its base
-        return method(layer, *args, **kwargs)
-    current.call = call = Call(layer, (*args, *kwargs.values()))
+        return step(method, layer, args, kwargs)
+    current.call = call = Call(layer, args, kwargs)
     try:
-        return method(layer, *args, **kwargs)
+        out = step(method, layer, args, kwargs)
     finally:
-        current.call, last_outcomes[layer] = outer, call.outcomes
+        current.call = outer
+    last_outcomes[layer] = [*call.outcomes, call.pending] if call.pending else call.outcomes
+    return out
 
 
-def note(layer: Any, outcome: str) -> None:
-    """For a forward that does all its work in one step."""
-    if not torch.compiler.is_compiling():
-        call = current.call
-        if call is not None and call.layer is layer:
-            call.outcomes.append(outcome)
-        else:
+def note(outcome: str, layer: Any = None, is_final: bool = True) -> None:
+    """For `layer`, or else for whichever is being called."""
+    call = current.call
+    if call is None or (layer is not None and call.layer is not layer):
+        if layer is not None:
             last_outcomes[layer] = [outcome]
+    elif is_final:
+        call.outcomes.append(outcome)
+        call.pending = None
+    else:
+        call.pending = outcome
+
+
+def kind_called() -> type:
+    return type(current.call and current.call.layer)
+
+
+def owners_of(edges: Any) -> tuple[Any, ...]:
+    """Under which to keep what is prepared for `edges`, if the layer made them in this call.
+
+    They go with the caller's graph, for each class of layer, as each derives its own edges.
+    """
+    call = current.call
+    given = [] if call is None else [*call.args, *call.kwargs.values()]
+    origin = edges if any(one is edges for one in given) else next(filter(_is_graph, given), edges)
+    return () if origin is edges else (origin, kind_called())
 
 
 def _is_graph(value: Any) -> bool:

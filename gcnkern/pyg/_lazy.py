@@ -21,7 +21,6 @@ from gcnkern._backend.torch_internals import (
     is_under_compile,
     saved_tensors_hooks,
     tensor_without_data,
-    version_of,
     without_tensor_subclasses,
 )
 from gcnkern._checks import FLOAT_DTYPES, PLAIN_TENSORS
@@ -40,21 +39,15 @@ class Recipe:
     parent: Recipe | None = None
     step: Callable[[Tensor], Tensor]
     weight: Tensor | None = None  # [edges], all steps together
+    stand_ins: list[weakref.ref[Tensor]] | None = None  # all of one gather's, if it is confined
     is_made = False
     real: Any = None
     is_data_only = False  # made below autograd, so the stand-in carries the gradient
 
-    def __init__(self, source: Tensor, senders: Tensor, dim: int) -> None:
+    def __init__(self, source: Tensor, senders: Tensor, dim: int, edges: Any) -> None:
         self.source, self.senders, self.dim, self.dtype = source, senders, dim, source.dtype
-        self.recording, self.versions = recording(), _versions(source, senders)
+        self.edges, self.recording = edges, _recording()
         self.children: list[weakref.ref[Recipe]] = []
-
-    def check_unchanged(self) -> None:
-        if _versions(self.source, self.senders) != self.versions:
-            raise RuntimeError(
-                "the features or the edge list were edited in place during propagate, before the"
-                " messages were used; edit a copy, or leave this layer out of accelerate"
-            )
 
     def make(self) -> None:
         """Makes all that comes from one gather at once, before any of it can be edited."""
@@ -64,7 +57,8 @@ class Recipe:
             return self.parent.make()
         if is_under_compile():  # a compiled function got the stand-in
             return torch.compiler.disable(self.make)()  # type: ignore[no-any-return]
-        self.check_unchanged()
+        if self.stand_ins:
+            self.stand_ins.clear()  # they would keep `exchange` from working
         trains, hooks = self.recording
         # A checkpoint inside `message` must not record this work, which it would not repeat.
         as_then = contextlib.nullcontext() if hooks == saved_tensors_hooks() else _saving(hooks)
@@ -97,11 +91,11 @@ class LazyMessages(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, as by a TorchScript function."""
-        args, kwargs = _replaced((args, kwargs), _data)
+        args, kwargs = _replaced((args, kwargs), _data_of)
         return func(*args, **kwargs or {})
 
 
-def recording() -> tuple[bool, Any]:
+def _recording() -> tuple[bool, Any]:
     """How autograd would record an operation now."""
     return torch.is_grad_enabled(), saved_tensors_hooks()
 
@@ -110,8 +104,35 @@ def _saving(hooks: Any) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, lambda x: x))
 
 
-def gather(source: Tensor, senders: Tensor, dim: int) -> LazyMessages:
-    return _stand_in(Recipe(source, senders, dim % source.dim()))
+def gather(source: Tensor, senders: Tensor, dim: int, edges: Any) -> LazyMessages:
+    """For code that can neither edit `source` and `senders` nor keep the result."""
+    return _unlinked(Recipe(source, senders, dim % source.dim(), edges))
+
+
+def confine(message: Any, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls a `message` that could do either. Its stand-ins read copies, and are real if kept."""
+    roots = {
+        name: _on_copies(value.recipe)
+        for name, value in kwargs.items()
+        if type(value) is LazyMessages and value.recipe.stand_ins is None
+    }
+    if not roots:
+        return message(*args, **kwargs)
+    out = message(*args, **kwargs | {name: _stand_in(root) for name, root in roots.items()})
+    recipe = out.recipe if type(out) is LazyMessages and not out.recipe.is_made else None
+    if recipe is not None:  # let go of it, to see whether anyone else holds on
+        out = weakref.ref(out)
+        out = out()
+    for root in roots.values():
+        if any(stand_in() is not None for stand_in in root.stand_ins or ()):
+            root.make()
+    return _unlinked(recipe) if recipe is not None and out is None else out
+
+
+def _on_copies(recipe: Recipe) -> Recipe:
+    copy = Recipe(recipe.source.clone(), recipe.senders.clone(), recipe.dim, recipe.edges)
+    copy.stand_ins = []
+    return copy
 
 
 def as_real(lazy: LazyMessages) -> Tensor:
@@ -135,7 +156,7 @@ def _real_or_noted(lazy: LazyMessages, left_lazy: list[Tensor]) -> Tensor:
     return real
 
 
-def _data(lazy: LazyMessages) -> Tensor:
+def _data_of(lazy: LazyMessages) -> Tensor:
     lazy.recipe.make()
     return lazy.recipe.real  # type: ignore[no-any-return]
 
@@ -157,7 +178,7 @@ def _scaled(func: Any, left: Any, right: Any) -> LazyMessages | None:
     lazy, factor = (left, right) if is_left else (right, left)
     parent: Recipe = lazy.recipe
     source, dim, edges = parent.source, parent.dim, parent.senders.shape[0]
-    if parent.is_made or parent.recording != recording():
+    if parent.is_made or parent.recording != _recording():
         return None
     if func in _QUOTIENTS and not is_left:
         return None
@@ -174,8 +195,8 @@ def _scaled(func: Any, left: Any, right: Any) -> LazyMessages | None:
     if func in _QUOTIENTS:
         weight = weight.reciprocal()
 
-    recipe = Recipe(source, parent.senders, dim)
-    recipe.parent, recipe.dtype, recipe.versions = parent, dtype, parent.versions
+    recipe = Recipe(source, parent.senders, dim, parent.edges)
+    recipe.parent, recipe.dtype, recipe.stand_ins = parent, dtype, parent.stand_ins
     recipe.step = (lambda x: func(x, factor)) if is_left else (lambda x: func(factor, x))
     recipe.weight = weight if parent.weight is None else parent.weight * weight
     parent.children.append(weakref.ref(recipe))
@@ -196,9 +217,12 @@ def _is_one_for_each_edge(factor: Tensor, source: Tensor, dim: int, edges: int) 
 
 
 def _stand_in(recipe: Recipe) -> LazyMessages:
-    if torch.is_grad_enabled() and any_requires_grad(recipe.source, recipe.weight):
-        return _Linked.apply(recipe, recipe.source, recipe.weight)  # type: ignore[no-any-return]
-    return _unlinked(recipe)
+    if recipe.stand_ins is None:
+        return _unlinked(recipe)
+    learns = torch.is_grad_enabled() and any_requires_grad(recipe.source, recipe.weight)
+    lazy = _Linked.apply(recipe, recipe.source, recipe.weight) if learns else _unlinked(recipe)
+    recipe.stand_ins.append(weakref.ref(lazy))
+    return lazy  # type: ignore[no-any-return]
 
 
 def _unlinked(recipe: Recipe) -> LazyMessages:
@@ -216,33 +240,26 @@ class _Linked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, source: Tensor, weight: Tensor | None) -> Tensor:
-        ctx.operands = source, recipe.senders, recipe.dim, weight
-        ctx.versions = recipe.versions
+        _, to_source, to_weight = ctx.needs_input_grad
+        ctx.dim, ctx.shape = recipe.dim, source.shape
+        ctx.save_for_backward(
+            source if to_weight else None, recipe.senders, weight if to_source else None
+        )
         return _unlinked(recipe)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        source, senders, dim, weight = ctx.operands
+        (source, senders, weight), dim = ctx.saved_tensors, ctx.dim
         _, to_source, to_weight = ctx.needs_input_grad
-        now = _versions(source, senders)
-        if now[1] != ctx.versions[1] or (to_weight and now != ctx.versions):
-            raise RuntimeError("the features or the edge list were edited in place before backward")
         by_edge = grad.movedim(dim, -1)
         d_source = d_weight = None
         if to_source:
             sent = (by_edge if weight is None else by_edge * weight).movedim(-1, dim)
-            d_source = sent.new_zeros(source.shape).index_add(dim, senders, sent)
+            d_source = sent.new_zeros(ctx.shape).index_add(dim, senders, sent)
         if to_weight:
             products = by_edge * source.index_select(dim, senders).movedim(dim, -1)
-            d_weight = products.sum_to_size(weight.shape)
+            d_weight = products.sum_to_size(senders.shape)
         return None, d_source, d_weight
-
-
-def _versions(source: Tensor, senders: Tensor) -> tuple[int, int]:
-    return (
-        0 if source.is_inference() else version_of(source),
-        0 if senders.is_inference() else version_of(senders),
-    )
 
 
 def _on_stand_in(func: Any, args: Any, kwargs: Any) -> Any:

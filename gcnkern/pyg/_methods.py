@@ -1,73 +1,107 @@
-"""Variants of a layer's methods, which leave its class and its module as they are."""
+"""Our methods in front of a layer's own, which leave its class and its module as they are."""
 
+import builtins
 import dis
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from types import CodeType, FunctionType
+import os
+from collections.abc import Callable
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from gcnkern._backend.torch_internals import is_under_compile
 
-Method = Callable[..., Any]
+# Takes the layer's own bound method, the layer, and the call's arguments and keywords.
+Step = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+# By a function's name, what to call in its place. Each takes the global's present value first.
+SUBSTITUTES: dict[str, Callable[..., Any]] = {}
+
+_FOLDER = os.path.dirname(__file__)
 
 
-def when_eager(original: Any, replacement: Method) -> Any:
-    """A method that runs `replacement`, but is `original` to torch.compile and TorchScript."""
-    _is_under_compile, _original, _replacement = is_under_compile, original, replacement
+def put_in_front(kind: Any, name: str, eager: Step, compiled: Step | None = None) -> None:
+    """Gives `kind` a method that passes whichever one it inherits at that moment to `eager`.
 
-    def choose(*args: Any, **kwargs: Any) -> Any:
-        return (_original if _is_under_compile() else _replacement)(*args, **kwargs)
+    Under torch.compile it passes it to `compiled`, or just calls it. TorchScript and `inspect` see
+    the one that it inherits now.
+    """
+    is_compiling = is_under_compile
 
+    def method(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inherited = getattr(super(kind, layer), name)
+        step = compiled if is_compiling() else eager
+        return inherited(*args, **kwargs) if step is None else step(inherited, layer, args, kwargs)
+
+    shown = getattr(super(kind, kind), name)
     # TorchScript reads the source of `__wrapped__`, but looks its names up in these globals.
-    names = original.__globals__
-    if captured := _captured(original):
+    names = getattr(shown, "__globals__", {})
+    if captured := _captured(shown):
         names = {**names, **captured}
     # torch.compile limits its variants of each code object, so no two methods share one.
-    method = FunctionType(choose.__code__.replace(), names, closure=choose.__closure__)
-    functools.update_wrapper(method, original)
+    own = FunctionType(method.__code__.replace(), names, closure=method.__closure__)
+    functools.update_wrapper(own, shown)
     # inspect.getfullargspec does not follow `__wrapped__`.
-    vars(method).update(_eager=replacement, __signature__=inspect.signature(original))
-    return method
+    vars(own).update(__signature__=inspect.signature(shown))
+    vars(own).update(made_for=(shown, getattr(shown, "__code__", None)))
+    setattr(kind, name, own)
 
 
-def is_variant(method: Any) -> bool:
-    return hasattr(method, "_eager")
+def is_ours(function: Any) -> bool:
+    """By its code, since functools.wraps copies any mark."""
+    return type(function) is FunctionType and function.__code__.co_filename.startswith(_FOLDER)
 
 
-def original_of(method: Any) -> Any:
-    while is_variant(method):
-        method = method.__wrapped__
-    return method
+def behind_ours(kind: type, name: str) -> Any:
+    methods = (vars(base)[name] for base in kind.__mro__ if name in vars(base))
+    return next(method for method in methods if not is_ours(method))
 
 
-def with_substitutes(function: FunctionType, substitutes: Mapping[int, Method]) -> FunctionType:
-    """A copy that calls `substitutes[id(f)]` for a global `f`; or `function`, if it names none."""
-    names = function.__globals__
-    if not any(id(names.get(name)) in substitutes for name in function.__code__.co_names):
-        return function
-    if _writes_globals(function.__code__):
-        return function
-    return copy_of(function, _Substituting(names, substitutes), function.__name__)
+def with_substitutes(method: Any) -> Any:
+    """A copy of a bound method that calls `SUBSTITUTES`; or `method`, if it names none."""
+    function = method.__func__ if type(method) is MethodType else None
+    if type(function) is not FunctionType or not (parts := _parts(function, function.__code__)):
+        return method
+    copy = FunctionType(*parts, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return MethodType(copy, method.__self__)
 
 
-def copy_of(function: Any, names: dict[str, Any], name: str) -> FunctionType:
-    code = function.__code__.replace()
-    copy = FunctionType(code, names, name, function.__defaults__, function.__closure__)
-    copy.__annotations__, copy.__kwdefaults__ = function.__annotations__, function.__kwdefaults__
-    return copy
+def names_substitutes(function: Any) -> bool:
+    if type(function) is not FunctionType:
+        return False
+    code, names = function.__code__, function.__globals__
+    is_named = any(
+        name in SUBSTITUTES or _substitute(name, names.get(name)) for name in code.co_names
+    )
+    return is_named and not _writes_globals(code)
+
+
+@functools.lru_cache(1024)
+def _parts(function: FunctionType, code: CodeType) -> tuple[CodeType, dict[str, Any]] | None:
+    if not names_substitutes(function):
+        return None
+    return code.replace(), _Substituting(function.__globals__)
+
+
+def _substitute(name: str, value: Any) -> Any:
+    # A function with attributes of its own may be read as well as called.
+    if type(value) is not FunctionType or vars(value).keys() - {"__wrapped__"}:
+        return None
+    return SUBSTITUTES.get(name) or SUBSTITUTES.get(value.__name__)
 
 
 class _Substituting(dict[str, Any]):
     """A live view of a module's globals. Python reads the dunder names without asking it."""
 
-    def __init__(self, names: dict[str, Any], substitutes: Mapping[int, Method]) -> None:
+    def __init__(self, names: dict[str, Any]) -> None:
         super().__init__((name, names[name]) for name in list(names) if name.startswith("__"))
-        self._names, self._substitutes = names, substitutes
+        self._names = names
 
     def __missing__(self, name: str) -> Any:
-        value = self._names[name]
-        return self._substitutes.get(id(value), value)
+        value = self._names[name] if name in self._names else vars(builtins)[name]
+        substitute = type(value) is FunctionType and _substitute(name, value)
+        return MethodType(substitute, value) if substitute else value
 
 
 def _writes_globals(code: CodeType) -> bool:
@@ -80,11 +114,11 @@ def _writes_globals(code: CodeType) -> bool:
     )
 
 
-def _captured(function: FunctionType) -> dict[str, Any]:
+def _captured(function: Any) -> dict[str, Any]:
     values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
         try:
-            values[name] = cell.cell_contents
+            values[function.__code__.co_freevars[index]] = cell.cell_contents
         except ValueError:  # not assigned yet
             continue
     return values

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 
 from gcnkern._backend import devices, selection
-from gcnkern._backend.torch_internals import any_altered, child_of, has_global_hooks, is_compiled
+from gcnkern._backend.torch_internals import child_of, has_hooks, is_compiled
 from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
-from gcnkern.nn._conv import MESSAGE_STEPS
-from gcnkern.pyg._methods import is_variant
+from gcnkern.pyg import _internals
+from gcnkern.pyg._changes import change_in
 
 # Below these, sorting a new graph and the Python around a kernel cost more than they save. The
 # path may not depend on earlier calls, since checkpointing repeats a call and expects the same one.
@@ -23,64 +23,56 @@ LEAST_WORK = {  # edges times features, and features
     "CSR without gradients": (2**22, 64),  # torch's own kernel is good at this
 }
 
-_FEW_EDGES = f"too small to gain: under {FEWEST_EDGES} edges"
+FEW_EDGES = f"too small to gain: under {FEWEST_EDGES} edges"
+HOOKED_AGGREGATION = "a hook on the aggregation needs the messages"
 REDUCTIONS = {
     pyg.SumAggregation: "sum",
     pyg.MeanAggregation: "mean",
     pyg.MaxAggregation: "max",
     pyg.MinAggregation: "min",
 }
-_STEPS = (*MESSAGE_STEPS, "__norm__")
-_FORWARDS = {kind: kind.forward for kind in REDUCTIONS}
+_PIECES = {kind: f"{name.title()}Aggregation" for kind, name in REDUCTIONS.items()}
 
 
-def in_layer(layer: Any) -> str | None:
+def in_hooks(layer: Any) -> str | None:
     if layer.explain:
         return "an explainer needs the messages"
-    if (
-        layer._propagate_forward_pre_hooks
-        or layer._propagate_forward_hooks
-        or layer._message_forward_pre_hooks
-        or layer._message_forward_hooks
-        or layer._aggregate_forward_pre_hooks
-        or layer._aggregate_forward_hooks
-        or layer._message_and_aggregate_forward_pre_hooks
-        or layer._message_and_aggregate_forward_hooks
-    ):
-        return "a hook needs the messages"
-    if type(child_of(layer, "aggr_module")) not in REDUCTIONS:
+    return "a hook needs the messages" if _internals.has_step_hooks(layer) else None
+
+
+def in_aggregation(layer: Any) -> str | None:
+    aggregation = child_of(layer, "aggr_module")
+    kind = type(aggregation)
+    if kind not in REDUCTIONS:
         return f"aggr={layer.aggr!r} is not a sum, mean, max or min"
-    return None
+    if "forward" in aggregation.__dict__ or "reduce" in aggregation.__dict__:
+        return "a method is replaced on the aggregation"
+    return change_in(_PIECES[kind], kind) or (
+        HOOKED_AGGREGATION if has_hooks(aggregation) else None
+    )
 
 
-def in_aggregation(aggregation: Any) -> str | None:
-    """For one of `REDUCTIONS`."""
-    if has_global_hooks():
-        return "a hook on all modules needs the messages"
-    if any_altered((aggregation,), _FORWARDS[type(aggregation)], pyg.Aggregation):
-        return "the aggregation is hooked or replaced"
-    return None
+def in_steps(piece: str, layer: Any, front: type | None = None) -> str | None:
+    """Whether the layer, its classes or their helpers change a piece of `STOOD_FOR`."""
+    kind, state = type(layer), layer.__dict__
+    for name in _internals.STOOD_FOR[piece][0]:
+        # A `forward` of the layer's own has already run, and has called its class's.
+        if name in state and name != "forward" and not _is_pygs_choice(layer, state[name], name):
+            return f"{name} is replaced on the layer"
+    return change_in(piece, kind, front)
 
 
-def is_plain_sum(layer: Any, base: type) -> bool:
-    """Whether `layer` sums the messages of `base`, with no step of its own hooked or replaced."""
-    if in_layer(layer) or type(layer.aggr_module) is not pyg.SumAggregation:
-        return False
-    own = type(layer)
-    if own is not base:
-        # Unless the class brings its own, PyG generates one in a module with this ending.
-        if not own.propagate.__module__.endswith("_propagate"):
-            return False
-        if any(getattr(own, step, None) is not getattr(base, step, None) for step in _STEPS):
-            return False
-    if "propagate" in layer.__dict__ and not is_variant(layer.propagate):
-        return False
-    return not any(step in layer.__dict__ for step in _STEPS)
+def _is_pygs_choice(layer: Any, method: Any, name: str) -> bool:
+    """An explainer or `decomposed_layers` leaves one of the class's own on the layer."""
+    function = method.__func__ if getattr(method, "__self__", None) is layer else None
+    if function is getattr(type(layer), name):
+        return True
+    is_general = name == "propagate" and function is _internals.general_propagate(layer)
+    return is_general and not in_steps("general propagate", layer)
 
 
-def in_message(layer: Any) -> str | None:
+def in_message(layer: Any, message: Any) -> str | None:
     """torch.compile cannot take a lazy x_j, so none goes near a compiled module or function."""
-    message = layer.message
     names = getattr(getattr(message, "__code__", None), "co_names", ())
     scopes = vars(layer), getattr(message, "__globals__", {})
     named = [scope[name] for scope in scopes for name in names if name in scope]
@@ -89,13 +81,10 @@ def in_message(layer: Any) -> str | None:
     return None
 
 
-def in_edges(edges: Any) -> str | None:
-    if isinstance(edges, Tensor) and edges.layout is torch.strided:
-        if edges.numel() < 2 * FEWEST_EDGES:
-            return _FEW_EDGES
-        if edges.dtype not in INDEX_DTYPES:
-            return f"edge_index is {edges.dtype}"
-    return None
+def in_edges(index: Tensor, count: int) -> str | None:
+    if count < FEWEST_EDGES:
+        return FEW_EDGES
+    return None if index.dtype in INDEX_DTYPES else f"edge_index is {index.dtype}"
 
 
 def in_features(x: Any, dim: int, edges: int, work: str) -> str | None:

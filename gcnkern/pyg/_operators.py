@@ -1,20 +1,14 @@
 """The matrix of a propagation, sorted once although a layer may build its edges in every call."""
 
-from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcnkern import _cache
-from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._backend.torch_internals import version_of
-from gcnkern._graph import reuse, sparse_input
-from gcnkern._graph.matrix import Matrix
+from gcnkern._graph import reuse
 from gcnkern._ops.operator import Operator
-from gcnkern._ops.pattern import Ends, prepare
-from gcnkern.pyg._call import Call
+from gcnkern.pyg._call import kind_called, owners_of
 
 Shape = tuple[int, int]
 
@@ -26,86 +20,29 @@ def plain(index: Any) -> Tensor:
     return index.as_tensor() if hasattr(index, "as_tensor") else index  # type: ignore[no-any-return]
 
 
-def of_list(
-    call: Call, edges: Tensor, reverse: bool, shape: Shape, weight: Tensor | None, x: Tensor
-) -> Operator:
+def of_list(edges: Tensor, reverse: bool, shape: Shape, weight: Any, x: Tensor) -> Operator:
     """`shape` counts receivers and senders. With `reverse`, row 1 of `edges` sends."""
-    shape, data = shape[::-1] if reverse else shape, plain(edges)
-    if call.origin_of(edges) is edges:
-        graph = reuse.of_edges(edges, shape)
-    else:
-        arguments = call, edges, None, (data,), lambda: data, shape
-        if devices.is_host(data) or data.is_inference() or edges.is_inference():
-            graph = _by_contents(*arguments)
-        else:  # comparing waits for the GPU, so once serves all hops
-            stamp = shape, version_of(data), version_of(edges), data.data_ptr()
-            stamp_on_stream = stamp, devices.stream_of(data)
-            graph = _cache.recall((edges, of_list), stamp_on_stream, (), _by_contents, *arguments)
-    operator = _weighted(call, graph, weight, x)
+    matrix = reuse.of_edges(edges, shape[::-1] if reverse else shape, owners=owners_of(edges))
+    operator = _weighted(matrix, weight, accumulation_dtype(x.dtype))
     return operator.t() if reverse else operator
 
 
-def of_ends(
-    call: Call, senders: Tensor, receivers: Tensor, shape: Shape, weight: Tensor | None, x: Tensor
-) -> Operator:
-    """Any two index vectors, which usually are the rows of what `propagate` got."""
-    edges = call.edges
-    # A layer's own `propagate` may take anything first.
-    if isinstance(edges, Tensor) and edges.layout is torch.strided and edges.shape[:-1] == (2,):
-        first, second = plain(edges).unbind()
-        if _is_same_memory(first, senders) and _is_same_memory(second, receivers):
-            return of_list(call, edges, False, shape, weight, x)
-        if _is_same_memory(second, senders) and _is_same_memory(first, receivers):
-            return of_list(call, edges, True, shape, weight, x)
-    ends = senders, receivers
-    return _weighted(call, _by_contents(call, edges, None, ends, lambda: ends, shape), weight, x)
+def of_ends(edges: Any, ends: Any, shape: Shape, weight: Any, x: Tensor) -> Operator:
+    """Of the senders and receivers of `edges`, which usually are its two rows."""
+    if isinstance(edges, Tensor) and edges.layout is torch.strided:
+        rows = plain(edges).unbind()
+        for reverse in (False, True):
+            if all(map(Tensor.is_set_to, rows[::-1] if reverse else rows, ends)):
+                return of_list(edges, reverse, shape, weight, x)
+    owners = *(owners_of(edges) or [edges]), kind_called(), of_ends
+    matrix = reuse.of_edges(torch.stack(ends), shape, owners=owners)
+    return _weighted(matrix, weight, accumulation_dtype(x.dtype))
 
 
-def of_matrix(call: Call, matrix: Tensor, x: Tensor) -> Operator:
-    first, second, values = sparse_input.torch_parts(matrix, "adj_t")
-    graph = _by_contents(
-        call,
-        matrix,
-        matrix.layout,
-        (first, second),
-        lambda: sparse_input.torch_ends(matrix, first, second, "adj_t"),
-        (matrix.shape[0], matrix.shape[1]),
-    )
-    return _weighted(call, graph, values, x)
-
-
-def _by_contents(
-    call: Call,
-    edges: Any,
-    layout: Hashable,
-    indices: Sequence[Tensor],
-    ends: Callable[[], Ends],
-    shape: Shape,
-) -> Matrix:
-    """Kept with the caller's graph, for each class of layer, as each derives its own edges."""
-    trains, like = torch.is_grad_enabled(), indices[0]
-    return _cache.recall(
-        (call.origin_of(edges), type(call.layer)),
-        (layout, len(indices), shape, like.device, devices.stream_of(like)),
-        indices,
-        lambda: Matrix(prepare(ends(), shape, "edge_index", trains), is_fixed=True),
-    )
-
-
-def _weighted(call: Call, graph: Matrix, weight: Tensor | None, x: Tensor) -> Operator:
-    dtype = accumulation_dtype(x.dtype)
+def _weighted(matrix: Any, weight: Tensor | None, dtype: torch.dtype) -> Operator:
     if weight is not None:
-        if weight.requires_grad or weight.shape[0] < _FEWEST_KEPT or not devices.is_host(weight):
-            return Operator(graph.pattern, weight.to(dtype))
+        if weight.shape[0] < _FEWEST_KEPT:
+            return Operator(matrix.pattern, weight.to(dtype))
         # Each call brings a new tensor, so the layer's class stands in as its owner.
-        graph = graph.with_weight(weight, "edge_weight", type(call.layer))
-    return graph.operator_in(dtype)
-
-
-def _is_same_memory(row: Tensor, index: Tensor) -> bool:
-    return (
-        row.data_ptr() == index.data_ptr()
-        and row.shape == index.shape
-        and row.stride() == index.stride()
-        and row.dtype is index.dtype
-    )
+        matrix = matrix.with_weight(weight, "edge_weight", kind_called())
+    return matrix.operator_in(dtype)  # type: ignore[no-any-return]

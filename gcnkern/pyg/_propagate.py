@@ -1,94 +1,116 @@
-"""The steps of PyG's `propagate` that we change: its start, the gather and the aggregation."""
+"""The two steps of PyG's `propagate` that we change: the gather and the aggregation."""
 
+import dis
 import functools
-import inspect
-import weakref
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import MessagePassing
-from torch_geometric.utils import scatter
+from torch.compiler import is_dynamo_compiling
+from torch_geometric.nn.aggr import base
 
-from gcnkern._backend.torch_internals import child_of, saved_tensors_hooks
+from gcnkern._backend.torch_internals import child_of, is_under_compile
 from gcnkern._ops import reductions
 from gcnkern._ops.operator import Operator
-from gcnkern.pyg import _lazy, _obstacles, _operators
-from gcnkern.pyg._call import ON_KERNELS, Call, call_for_kernels, current, run_as_call
+from gcnkern.pyg import _internals, _lazy, _obstacles, _operators
+from gcnkern.pyg._call import ON_KERNELS, current, note
+from gcnkern.pyg._changes import change_in
 from gcnkern.pyg._lazy import LazyMessages
+from gcnkern.pyg._methods import behind_ours, is_ours
 
-_PYG_GATHER = MessagePassing._index_select_safe
 _SHAPING = {"view", "reshape", "unsqueeze", "mul"}
+_NO_PRODUCT = "the message is not x_j, or x_j times one number for each edge"
 
 
-def propagate(original: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def gather(layer: Any, source: Tensor, index: Tensor) -> Tensor | None:
+    """A stand-in for `source.index_select`, if that may pay."""
+    if is_dynamo_compiling():
+        return None
+    reason = _obstacles.in_edges(index, index.numel())
+    if reason is None:
+        if is_under_compile():
+            return None
+        edges, senders = _internals.edges_in_propagate(), _operators.plain(index)
+        reason = _obstacle_to_stand_in(layer, source, senders, edges)
+    note(reason or _NO_PRODUCT, layer, False)
+    return None if reason else _lazy.gather(source, senders, layer.node_dim, edges)
+
+
+def _obstacle_to_stand_in(layer: Any, source: Tensor, senders: Tensor, edges: Any) -> str | None:
+    """A stand-in reads its source late, so no code may get it that could edit that or keep it."""
+    message = getattr(layer.message, "__func__", None)
+    is_confined = is_ours(message)
+    message = behind_ours(type(layer), "message") if is_confined else message
+    work = "sum" if is_simple(message) else "unknown message"
+    if reason := (
+        _obstacles.in_steps("gather", layer)
+        or _obstacles.in_hooks(layer)
+        or _obstacles.in_aggregation(layer)
+        or _obstacles.in_steps("aggregate", layer)
+        or _obstacles.in_features(source, layer.node_dim, senders.shape[0], work)
+    ):
+        return reason
+    if edges is None:
+        return "it gathers outside PyG's own propagate"
+    if senders.device != source.device:
+        return "the features and the edges are on different devices"
+    if any(map(_is_gathered, layer.inspector.get_param_names("update"))):
+        return "update takes gathered features"
+    if is_confined:
+        return _obstacles.in_message(layer, message)
+    return None if is_inert(message) else "accelerate has not seen this message"
+
+
+def aggregate(front: type, inherited: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    is_own = not (change_in("aggregate", type(layer), front) or _obstacles.in_aggregation(layer))
+    out = _reduced(layer, *args, **kwargs) if is_own else None
     call = current.call
-    if call is None or call.layer is not layer:
-        return run_as_call(functools.partial(propagate, original), layer, *args, **kwargs)
-    edges = args[0] if args else kwargs.get("edge_index")
-    outer, noted = (call.edges, call.aggregation, call.gathers, call.hooks), len(call.outcomes)
-    aggregation = child_of(layer, "aggr_module")
-    reason = _obstacles.in_layer(layer) or _obstacles.in_aggregation(aggregation)
-    call.aggregation = None if reason else aggregation
-    reason = reason or _obstacles.in_edges(edges)
-    gathers: list[Any] = []
-    call.edges = edges
-    call.gathers, call.hooks = (None, None) if reason else (gathers, saved_tensors_hooks())
-    try:
-        out = original(layer, *args, **kwargs)
-    finally:
-        call.edges, call.aggregation, call.gathers, call.hooks = outer
-    for gathered in gathers:
-        if not isinstance(gathered, str) and (recipe := gathered()) is not None:
-            recipe.make()  # the layer has kept its x_j, and x may change later
-    if len(call.outcomes) == noted:
-        call.outcomes.append(reason or _reason_in(layer, gathers))
-    return out
+    if call is not None and call.pending:
+        note(call.pending)
+    if out is None and args and type(args[0]) is LazyMessages:
+        args = _lazy.as_real(args[0]), *args[1:]
+    return inherited(*args, **kwargs) if out is None else out
 
 
-def gather(layer: Any, source: Tensor, index: Tensor) -> Tensor:
-    """`source.index_select`, lazily if that may pay."""
-    call = call_for_kernels()
-    if call is None or call.layer is not layer:
-        return _PYG_GATHER(layer, source, index)  # type: ignore[no-any-return]
-    work, sees_sources = _traits(type(layer).message)
-    senders, dim = _operators.plain(index), layer.node_dim
-    reason = _obstacles.in_features(source, dim, senders.shape[0], work)
-    if reason is None and work != "sum":
-        reason = _obstacles.in_message(layer)
-    if reason or senders.device != source.device:
-        call.gathers.append(reason or "the features and the edges are on different devices")
-        return _PYG_GATHER(layer, source, index)  # type: ignore[no-any-return]
-    lazy = _lazy.gather(source.clone() if sees_sources else source, senders, dim)
-    call.gathers.append(weakref.ref(lazy.recipe))
-    return lazy
-
-
-def aggregate(
-    layer: Any, inputs: Any, index: Any, ptr: Any = None, dim_size: int | None = None
-) -> Any:
-    call, reduction = current.call, None
-    # A layer may swap its aggregation midway.
-    if call and call.layer is layer and call.aggregation is child_of(layer, "aggr_module"):
-        reduction = _obstacles.REDUCTIONS.get(type(call.aggregation))
+def _reduced(layer: Any, inputs: Any, index: Any, ptr: Any = None, dim_size: Any = None) -> Any:
+    reduction = _obstacles.REDUCTIONS[type(child_of(layer, "aggr_module"))]
     if type(inputs) is LazyMessages:
-        out = reduction and _on_kernels(call, inputs.recipe, reduction, index, ptr, dim_size)
-        if out is not None:
-            return out
-        inputs = _lazy.as_real(inputs)
-    if reduction and ptr is None and index is not None and dim_size is not None:
+        return _on_kernels(layer, inputs.recipe, reduction, index, ptr, dim_size)
+    if ptr is None and index is not None and dim_size is not None:
         # Where PyG's aggregation ends up. Going straight there repays our steps on a small graph.
         try:
-            return scatter(inputs, index, layer.node_dim, dim_size, reduction)
+            return base.scatter(inputs, index, layer.node_dim, dim_size, reduction)
         except (IndexError, RuntimeError):
             pass  # PyG explains the error
-    return MessagePassing.aggregate(layer, inputs, index, ptr, dim_size)
+    return None
 
 
-def reduce(call: Call, operator: Operator, x: Tensor, dim: int, reduction: str) -> Tensor:
+def _on_kernels(
+    layer: Any, recipe: _lazy.Recipe, reduction: str, index: Any, ptr: Any, nodes: int | None
+) -> Tensor | None:
+    source, senders, dim = recipe.source, recipe.senders, recipe.dim
+    if recipe.is_made or not nodes or layer.node_dim not in (dim, dim - source.dim()):
+        return None
+    is_extreme = reduction in ("max", "min")
+    if ptr is not None and is_extreme and _internals.is_deterministic(layer.aggr_module):
+        note("PyG's deterministic max and min turn infinities into zeros", layer)
+        return None
+    x, ends = source.to(recipe.dtype), (senders, _operators.plain(index))
+    try:
+        shape = nodes, source.shape[dim]
+        operator = _operators.of_ends(recipe.edges, ends, shape, recipe.weight, x)
+    except IndexError:
+        _internals.check_indices(layer, source, senders)
+        return None
+    note(ON_KERNELS, layer)
+    return reduce(operator, x, dim, reduction, is_shared=recipe.stand_ins is None)
+
+
+def reduce(operator: Operator, x: Tensor, dim: int, reduction: str, is_shared: bool = True) -> Any:
     """Over the nodes at `dim` of `x`."""
-    call.outcomes.append(ON_KERNELS)
-    if torch.is_grad_enabled() and (operator.weight.requires_grad or reduction in ("max", "min")):
+    saves_x = operator.weight.requires_grad or reduction in ("max", "min")
+    if is_shared and saves_x and torch.is_grad_enabled():
         x = x.clone()  # PyG's backward reads no x, so layers feel free to edit it
     if dim == x.dim() - 2:
         return reductions.reduce(operator, x, reduction)
@@ -96,54 +118,32 @@ def reduce(call: Call, operator: Operator, x: Tensor, dim: int, reduction: str) 
     return out.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
 
 
-def _on_kernels(
-    call: Call, recipe: _lazy.Recipe, reduction: str, index: Any, ptr: Any, nodes: int | None
-) -> Tensor | None:
-    layer, receivers = call.layer, _operators.plain(index)
-    source, senders, dim = recipe.source, recipe.senders, recipe.dim
-    if (
-        recipe.is_made
-        or type(receivers) is not Tensor
-        or (receivers.shape, receivers.dtype) != (senders.shape, senders.dtype)
-        or receivers.device != senders.device
-        or not nodes
-        or layer.node_dim not in (dim, dim - source.dim())
-        or recipe.recording != _lazy.recording()
-    ):
-        return None
-    if ptr is not None and reduction in ("max", "min") and layer.aggr_module._deterministic:
-        call.outcomes.append("PyG's deterministic max and min turn infinities into zeros")
-        return None
-    recipe.check_unchanged()
-    x, shape = source.to(recipe.dtype), (nodes, source.shape[dim])
-    try:
-        operator = _operators.of_ends(call, senders, receivers, shape, recipe.weight, x)
-    except IndexError:  # PyG has its own words for this
-        _PYG_GATHER(layer, source, senders)
-        return None
-    return reduce(call, operator, x, dim, reduction)
+def is_simple(message: Any) -> bool:
+    """Whether it is likely to be a weighted x_j. Only speed rests on this guess."""
+    return is_inert(message) and sum(map(_is_gathered, message.__code__.co_varnames)) == 1
 
 
-def _reason_in(layer: Any, gathers: list[Any]) -> str:
-    if not gathers:
-        return "it gathers no x_j, or multiplies by the adjacency in its own way"
-    if all(isinstance(gathered, str) for gathered in gathers):
-        return gathers[0]  # type: ignore[no-any-return]
-    if type(layer).aggregate is not type(layer)._aggregate_on_kernels:
-        return "it overrides aggregate"
-    return "the message is not x_j, or x_j times one number for each edge"
+def is_inert(message: Any) -> bool:
+    """Whether it can neither edit nor keep a tensor, nor call anything that could."""
+    return type(message) is FunctionType and _only_computes(message.__code__)
 
 
-def has_simple_message(layer: Any) -> bool:
-    return _traits(type(layer).message)[0] == "sum"
+@functools.lru_cache(1024)
+def _only_computes(code: CodeType) -> bool:
+    steps = list(dis.get_instructions(code))
+    calls = sum(step.opname.startswith("CALL") for step in steps)
+    return (
+        _SHAPING.issuperset(code.co_names)
+        and calls == sum(step.opname in ("LOAD_METHOD", "LOAD_ATTR") for step in steps)
+        and not any(map(_edits, steps))
+    )
 
 
-@functools.cache
-def _traits(message: Any) -> tuple[str, bool]:
-    """The kind of work that `message` looks like, and whether `message` gets x beside x_j."""
-    names = set(inspect.signature(message).parameters)
-    gathered = {name for name in names if name.endswith(("_i", "_j"))}
-    code = getattr(message, "__code__", None)
-    # Only speed rests on this guess.
-    is_simple = code is not None and len(gathered) == 1 and _SHAPING.issuperset(code.co_names)
-    return "sum" if is_simple else "unknown message", any(name[:-2] in names for name in gathered)
+def _edits(step: dis.Instruction) -> bool:
+    if step.opname == "BINARY_OP":
+        return step.argrepr.endswith("=")
+    return step.opname.startswith(("STORE", "INPLACE")) and "FAST" not in step.opname
+
+
+def _is_gathered(name: str) -> bool:
+    return name.endswith(("_i", "_j"))

@@ -40,6 +40,6 @@ def _verdict(layer: Any) -> tuple[str, str]:
     if outcomes is None:
         return "no", "it has not been called, or only compiled or scripted"
     if not outcomes:
-        return "no", "it did not call propagate"
+        return "no", "it reached no gather or spmm of PyG's"
     reasons = dict.fromkeys(outcome for outcome in outcomes if outcome is not ON_KERNELS)
     return ("partly" if ON_KERNELS in outcomes else "no") if reasons else "yes", "; ".join(reasons)

@@ -1,96 +1,128 @@
-"""For any MessagePassing class, a subclass of the same name whose eager calls use our steps."""
+"""For any MessagePassing class, a subclass of the same name whose eager calls use our steps.
 
-import functools
-from functools import partial
-from types import FunctionType, MethodType
+It holds no copy of the class's code: each of its methods looks up the inherited one when called.
+"""
+
+from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch_geometric import nn as pyg
-from torch_geometric.utils import is_torch_sparse_tensor
 
 from gcnkern._backend.torch_internals import is_under_compile
-from gcnkern.pyg import _appnp, _propagate, _substitutes
-from gcnkern.pyg._call import run_as_call
-from gcnkern.pyg._methods import is_variant, original_of, when_eager, with_substitutes
+from gcnkern._graph.graph import Graph
+from gcnkern._graph.proxy import GraphProxy
+from gcnkern.pyg import _fused, _internals, _lazy, _obstacles, _propagate, _substitutes
+from gcnkern.pyg._call import ON_KERNELS, note, run_as_call
+from gcnkern.pyg._methods import is_ours, names_substitutes, put_in_front, with_substitutes
 
-# PyG's methods that go beyond what `propagate` can see. Each of ours takes the original first.
-_SPECIAL: dict[Any, Any] = {
-    pyg.APPNP.forward: _appnp.forward,
-    pyg.GraphConv.message_and_aggregate: _substitutes.graph_conv_product,
+# By name, so that a reloaded class has them too. Each gives a result, a reason, or None.
+_SHORTCUTS: dict[str, Any] = {
+    "torch_geometric.nn.conv.gcn_conv.GCNConv.forward": _fused.gcn_conv,
+    "torch_geometric.nn.conv.cheb_conv.ChebConv.forward": _fused.cheb_conv,
+    "torch_geometric.nn.conv.appnp.APPNP.forward": _fused.appnp,
+    "torch_geometric.nn.conv.graph_conv.GraphConv.message_and_aggregate": (
+        _substitutes.graph_conv_product
+    ),
 }
 # What TorchScript, pickle and inspect read from a class itself, and not from its bases.
 _IDENTITY = ("__module__", "__doc__", "__annotations__", "__firstlineno__")
-_LEFT_ALONE = ("__init__", "propagate", "_orig_propagate", "_jinja_propagate")
+
+_subclasses: dict[type, type] = {}
 
 
-class Accelerated(pyg.MessagePassing):
+class Accelerated(_internals.Gathering):
     """Comes after all of a layer's own classes, so it stands in for MessagePassing itself."""
 
-    aggregate = _aggregate_on_kernels = when_eager(
-        pyg.MessagePassing.aggregate, _propagate.aggregate
-    )
+    _original = pyg.MessagePassing
+    _lazy_gather = _propagate.gather
 
-    _index_select_safe = _propagate.gather  # which PyG calls in eager mode alone
+    @wraps(pyg.MessagePassing.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        convert(self, type(self))  # PyG is about to read the methods' signatures
+        super().__init__(*args, **kwargs)
 
-    def _lift(self, src: Tensor, edge_index: Any, dim: int) -> Tensor:
-        # The general `propagate`, for a class without source code, reads a matrix here.
-        if not is_under_compile() and is_torch_sparse_tensor(edge_index):
-            nodes = src.shape[self.node_dim]
-            shape = [nodes if axis == self.node_dim % src.dim() else 1 for axis in range(src.dim())]
-            numbers = torch.arange(nodes, device=src.device).view(shape)
-            return self._index_select_safe(src, super()._lift(numbers, edge_index, dim).flatten())
-        return super()._lift(src, edge_index, dim)
+    @property
+    @torch.jit.unused
+    def _linear_forward(self) -> Any:
+        return pyg.Linear.forward
 
-    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        """PyG generates a class's `propagate` here, when it first builds or loads an instance."""
-        kind: Any = type(self)
-        if is_variant(vars(kind).get("_jinja_propagate")):
-            return
-        self.__class__ = source = vars(kind).get("_original", kind)
-        try:
-            pyg.MessagePassing._set_jittable_templates(self, raise_on_error)
-        finally:
-            self.__class__ = kind
-        for name in ("propagate", "_orig_propagate", "_jinja_propagate"):
-            method = original_of(getattr(source, name, source.propagate))
-            setattr(kind, name, _propagating(method))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _convert_bound_propagate(self)
+    def __prepare_scriptable__(self) -> Any:
+        return convert(self, type(self))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(max(protocol, 2))  # earlier ones have another form
         original = vars(type(self)).get("_original")
-        if original is None or reduced[1] != (type(self),):
+        is_named = type(self).__module__.startswith(__package__)
+        if original is None or is_named or reduced[1] != (type(self),):
             return reduced
         return new_layer, (original,), *reduced[2:]
 
 
-@functools.cache
 def subclass_of(kind: Any) -> Any:
     """It also follows each base in the method order, so that `super()` reaches our methods."""
-    if kind is pyg.MessagePassing:
-        return Accelerated
-    bases = [subclass_of(base) for base in kind.__bases__ if issubclass(base, pyg.MessagePassing)]
-    own = vars(kind)
-    members = {name: own[name] for name in _IDENTITY if name in own}
-    members.update(__qualname__=kind.__qualname__, _original=kind)
-    for name, method in own.items():
-        if isinstance(method, FunctionType) and name not in _LEFT_ALONE:
-            members.update({name: variant} if (variant := variant_of(method, name)) else {})
-    return type(kind)(kind.__name__, (kind, *bases), members)
+    if "_original" in vars(kind):
+        return kind
+    if kind not in _subclasses:
+        bases = [subclass_of(one) for one in kind.__bases__ if issubclass(one, pyg.MessagePassing)]
+        members = {name: vars(kind)[name] for name in _IDENTITY if name in vars(kind)}
+        members["__qualname__"] = kind.__qualname__
+        register(type(kind)(kind.__name__, (kind, *bases), members))
+    return _subclasses[kind]
 
 
-def variant_of(method: FunctionType, name: str) -> Any:
-    eager: Any = with_substitutes(method, _substitutes.SUBSTITUTES)
-    if method in _SPECIAL:
-        eager = partial(_SPECIAL[method], eager)
-    if name == "forward":
-        eager = partial(run_as_call, eager)
-    return None if eager is method else when_eager(method, eager)
+def register(subclass: Any) -> Any:
+    """Makes it the subclass for its first base."""
+    subclass._original = vars(subclass).get("_original", subclass.__bases__[0])
+    _update_methods(subclass)
+    return _subclasses.setdefault(subclass._original, subclass)
+
+
+def _update_methods(kind: Any) -> None:
+    """Only speed and what tools read from a method rest on this."""
+    original = kind._original
+    for name, method in list(vars(original).items()):
+        if name in vars(kind):
+            made_for = is_ours(vars(kind)[name]) and vars(vars(kind)[name]).get("made_for")
+            if not made_for or made_for == (method, getattr(method, "__code__", None)):
+                continue
+            delattr(kind, name)
+        shortcut = _SHORTCUTS.get(f"{original.__module__}.{original.__name__}.{name}")
+        eager = _substituted if shortcut is None else partial(_by_shortcut, kind, shortcut)
+        if name == "forward":
+            compiles = shortcut in (_fused.gcn_conv, _fused.cheb_conv)
+            put_in_front(kind, name, partial(run_as_call, eager), eager if compiles else None)
+        elif name == "aggregate" and kind is Accelerated:
+            put_in_front(kind, name, partial(_propagate.aggregate, kind))
+        elif name == "message" and not _propagate.is_inert(method):
+            put_in_front(kind, name, _lazy.confine)
+        elif name == "message_and_aggregate" or (name != "__init__" and names_substitutes(method)):
+            put_in_front(kind, name, eager)
+
+
+def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    return with_substitutes(method)(*args, **kwargs)
+
+
+def _by_shortcut(kind: type, shortcut: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    piece = kind.__name__
+    out = _obstacles.in_steps(piece, layer, kind) or shortcut(layer, *args, **kwargs)
+    is_eager, is_done = not is_under_compile(), isinstance(out, torch.Tensor)
+    # A subclass with steps of its own is not expected to take the shortcut.
+    if is_eager and (is_done or (out and type(layer) is kind)):
+        note(ON_KERNELS if is_done else out, layer)
+    if is_done:
+        return out
+    for given in (*args, *kwargs.values()):
+        if isinstance(given, (Graph, GraphProxy)):
+            why = (
+                out or f"an explainer, a hook, a changed step or aggr={layer.aggr!r} needs messages"
+            )
+            raise TypeError(
+                f"edge_index is a {type(given).__name__}, but this call must run PyG's forward"
+                f" ({why}); pass the edge list instead"
+            )
+    return (with_substitutes(method) if is_eager else method)(*args, **kwargs)
 
 
 def new_layer(original: type) -> Any:
@@ -98,20 +130,12 @@ def new_layer(original: type) -> Any:
     return object.__new__(subclass_of(original))
 
 
-def convert(layer: Any, kind: type) -> None:
+def convert(layer: Any, kind: type) -> Any:
     layer.__class__ = kind
-    layer._set_jittable_templates()
-    _convert_bound_propagate(layer)
+    for base in reversed(kind.__mro__):
+        if "_original" in vars(base):
+            _update_methods(base)
+    return layer
 
 
-def _convert_bound_propagate(layer: Any) -> None:
-    """An explainer or decomposed_layers leaves one of PyG's functions on the instance."""
-    function = getattr(vars(layer).get("propagate"), "__func__", None)
-    if function is None or is_variant(function):
-        return
-    if function is pyg.MessagePassing.propagate or function.__module__.endswith("_propagate"):
-        layer.propagate = MethodType(_propagating(function), layer)
-
-
-def _propagating(method: Any) -> Any:
-    return when_eager(method, partial(_propagate.propagate, method))
+register(Accelerated)

@@ -1,7 +1,6 @@
 """GCNConv(cached=True): PyG's reuse of the first graph, without its silent failures."""
 
 import copy
-import importlib
 import io
 import pickle
 
@@ -23,11 +22,9 @@ from gcnkern.nn import _cached
 pytestmark = pytest.mark.filterwarnings("error:GCNConv")
 
 
-@pytest.fixture(params=["nn", "pyg"])
-def layer(request, device):
-    if request.param == "pyg":
-        pytest.importorskip("torch_geometric")
-    return importlib.import_module(f"gcnkern.{request.param}").GCNConv(4, 3, cached=True).to(device)
+@pytest.fixture
+def layer(device):
+    return GCNConv(4, 3, cached=True).to(device)
 
 
 @pytest.fixture

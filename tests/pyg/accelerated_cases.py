@@ -2,12 +2,17 @@
 
 import copy
 
+import pytest
 import torch
+import torch_geometric
 from layer_cases import assert_same_results
 
 from gcnkern.pyg import accelerate, report
 
 NODES, WIDTH = 9, 4
+needs_to_hetero = pytest.mark.skipif(
+    torch_geometric.__version__.startswith("2.6."), reason="its to_hetero needs an older torch"
+)
 
 
 def features(*shape, device="cpu", dtype=torch.float64):

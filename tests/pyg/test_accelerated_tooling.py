@@ -11,11 +11,10 @@ import pytest
 import torch
 from layer_cases import assert_close, assert_same_results, loopless_edges, results
 from torch.nn.utils import parametrize
-from torch.utils.checkpoint import checkpoint
 
 pytest.importorskip("torch_geometric")
 
-from accelerated_cases import NODES, WIDTH, features, verdicts
+from accelerated_cases import NODES, WIDTH, features, needs_to_hetero, verdicts
 from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
@@ -89,6 +88,17 @@ def test_copies(nets, inputs, duplicate):
     assert repr(nets[0]) == repr(nets[1]) and list(nets[0].state_dict()) == list(
         nets[1].state_dict()
     )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded, pickled_as_text])
+@pytest.mark.parametrize("name", ["GCNConv", "GraphConv", "SGConv"])
+def test_a_copy_by_type(any_size, name, duplicate):
+    reference = getattr(pyg, name)(WIDTH, 2)
+    layer = type(accelerate(copy.deepcopy(reference)))(WIDTH, 2)
+    reference.load_state_dict(layer.state_dict())
+    twin, inputs = duplicate(layer), (torch.randn(NODES, WIDTH), loopless_edges())
+    assert_close(twin(*inputs), reference(*inputs))
+    assert type(twin) is type(layer) and verdicts(twin) == ["yes"]
 
 
 def test_a_new_process_loads_a_pickle(tmp_path):
@@ -182,16 +192,9 @@ def test_func_and_double_backward(nets, inputs):
     assert "torch.func" in report(nets[0])
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(nets, inputs, reentrant):
-    x, edges = inputs
-    checkpoint(nets[0], x, edges, use_reentrant=reentrant).sum().backward()
-    assert_close(x.grad, torch.autograd.grad(nets[1](x, edges).sum(), x)[0])
-    assert verdicts(nets[0]) == EXPECTED
-
-
 @on_any_size
 @pytest.mark.parametrize("when", ["before", "after"])
+@needs_to_hetero
 def test_to_hetero_on_bipartite_relations(device, when):
     metadata = ["a", "b"], [("a", "to", "b"), ("b", "to", "a"), ("a", "to", "a")]
     x = {"a": features(7, 4, device=device), "b": features(5, 3, device=device)}
@@ -282,17 +285,6 @@ def test_large_float32_inputs_use_our_dense_kernel(name, monkeypatch):
         assert verdicts(model) == ["yes"] and calls
 
 
-def test_dropout_is_converted_on_request():
-    class Mine(torch.nn.Dropout):
-        pass
-
-    model = torch.nn.Sequential(torch.nn.Dropout(0.3, inplace=True), Mine(), pyg.LGConv()).eval()
-    assert type(accelerate(model)[0]) is torch.nn.Dropout
-    accelerate(model, dropout=True)
-    assert [type(module) for module in model[:2]] == [gcnkern.nn.Dropout, Mine]
-    assert (model[0].p, model[0].inplace, model[0].training) == (0.3, True, False)
-
-
 def test_a_warning_if_there_is_nothing_to_convert(recwarn):
     model = torch.nn.Sequential(torch.nn.Dropout())
     with pytest.warns(UserWarning, match="nothing to convert in Sequential"):
@@ -336,7 +328,7 @@ def test_the_report_at_the_real_thresholds():
         "edge EdgeConv no the message is not x_j, or x_j times one number for each edge",
         "softmax SAGEConv no aggr='softmax' is not a sum, mean, max or min",
         "narrow LGConv no too small to gain (sum): 16384 edges of width 2",
-        "cached SGConv no it did not call propagate",
+        "cached SGConv no it reached no gather or spmm of PyG's",
         "parametrized ParametrizedGCNConv no it was parametrized before accelerate was called",
         "unused LGConv no it has not been called, or only compiled or scripted",
         "late LGConv no accelerate has not converted it",

@@ -150,11 +150,13 @@ FUSED = [
     sorted(set(FUSED) - {"ARMAConv", "ClusterGCNConv", "MFConv", "PDNConv", "WLConvContinuous"}),
 )
 def test_on_a_sparse_adjacency(device, name, layout):
-    reference, edges = build(name, device), edges_for(name, device)
+    # torch has no sparse maximum on CUDA.
+    options = {"aggregators": ["symnorm", "sum"]} if name == "EGConv" else {}
+    reference, edges = build(name, device, **options), edges_for(name, device)
     values = (torch.rand(edges.shape[1], dtype=torch.float64) + 0.5).to(device)
     matrix = adjacency(edges, values, (NODES, NODES), layout)
     layer = compare(reference, *call_of(reference, matrix, edges, False))
-    assert set(verdicts(layer)) == {"yes"} or name == "EGConv"
+    assert set(verdicts(layer)) == {"yes"}
 
 
 @pytest.mark.parametrize("order", [None, "row", "col"])

@@ -17,10 +17,9 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_self_loops, degree
 
 from gcnkern import _cache
-from gcnkern._backend import devices
 from gcnkern._graph import reuse
 from gcnkern._ops import recurrences
-from gcnkern.pyg import _operators, _substitutes, accelerate
+from gcnkern.pyg import _substitutes, accelerate
 
 pytestmark = [pytest.mark.usefixtures("any_size"), pytest.mark.filterwarnings("ignore:.*[Ss]parse")]
 
@@ -42,6 +41,9 @@ class Tutorial(pyg.MessagePassing):
 class Subclass(pyg.GCNConv):
     def forward(self, x, edge_index):
         return super().forward(x, edge_index).tanh()
+
+    def update(self, inputs):
+        return 2 * inputs
 
 
 class Edits(Tutorial):
@@ -73,8 +75,12 @@ def work(monkeypatch):
             module, name, lambda *a, **k: (done.append(label), function(*a, **k))[1]
         )
 
-    record(_substitutes, "_PYG_GCN_NORM", "normalize")
-    record(_operators, "prepare", "sort")
+    def kept_norm(function, *args, inner=_substitutes._kept_norm, **kwargs):
+        return inner(
+            lambda *a, **k: (done.append("normalize"), function(*a, **k))[1], *args, **kwargs
+        )
+
+    monkeypatch.setattr(_substitutes, "_kept_norm", kept_norm)
     record(reuse, "prepare", "sort")
     record(recurrences, "filter", "filter")
     return done
@@ -119,8 +125,8 @@ def test_edits_between_calls(device, graph, name, wrap):
     edits = [lambda: edges.copy_(edges.flip(0)), lambda: edges[0, :5].zero_(), x.sin_]
     if wrap is EdgeIndex:
         edits = [lambda: edges.as_tensor()[0, :5].zero_(), x.sin_]
-    elif devices.is_host(edges):
-        edits.append(lambda: edges.numpy()[1, :3].fill(2))
+    else:
+        edits.append(lambda: edges.data[1, :3].fill_(2))
     for edit in edits:
         layer(x, edges)
         edit()
@@ -234,6 +240,21 @@ def test_appnp_lets_the_model_edit_x_and_the_output(graph):
 
     compare(pyg.APPNP(4, 0.1), call, [x])
     compare(pyg.APPNP(4, 0.1), call, [x, weight.requires_grad_()])
+
+
+def test_appnp_makes_its_coefficients_once(graph, monkeypatch):
+    """Making them on a GPU is a copy from the host, which waits."""
+    (x, edges, _), layer, seen = graph, accelerate(pyg.APPNP(4, 0.123)), []
+    monkeypatch.setattr(
+        recurrences, "filter", lambda _, x, given, *rest: (seen.append(given), x)[1]
+    )
+    with torch.inference_mode():
+        layer(x, edges)
+    layer(x, edges.flip(0))
+    assert seen[0] is seen[1] and not seen[0].is_inference()
+    monkeypatch.undo()
+    layer.alpha = 0.3
+    assert_close(layer(x, edges), pyg.APPNP(4, 0.3)(x, edges))
 
 
 class Doubled(pyg.APPNP):

@@ -323,7 +323,9 @@ def test_a_rectangular_adjacency_whose_values_learn(inputs, kind, aggr, layout):
     def call(layer):
         return layer(x, adjacency(edges, w[:, 0], (NODES + 2, NODES), layout))
 
-    assert verdicts(compare(kind(aggr=aggr), call, [x, w])) == ["yes"]
+    # The general propagate gathers from a matrix by itself.
+    expected = "no" if kind is WithoutTemplate else "yes"
+    assert verdicts(compare(kind(aggr=aggr), call, [x, w])) == [expected]
 
 
 def test_duplicates_in_a_coo_matrix_are_one_entry(inputs):
@@ -402,6 +404,32 @@ class TakesTriples(Weighted):
         return pyg.MessagePassing.propagate(self, triples[:2], **kwargs)
 
 
+class EditsInUpdate(Weighted):
+    def forward(self, x, edge_index, edge_weight):
+        return self.propagate(edge_index, x=x.clone(), edge_weight=edge_weight)
+
+    def update(self, inputs, x, x_j):
+        x.data.zero_()
+        return inputs + x_j.sum()
+
+
+class EditsInAggregate(Weighted):
+    def forward(self, x, edge_index, edge_weight):
+        return self.propagate(edge_index, x=x.clone(), edge_weight=edge_weight)
+
+    def aggregate(self, inputs, index, dim_size, x):
+        x.data.zero_()
+        return super().aggregate(inputs, index, dim_size=dim_size)
+
+
+class OwnSteps(Weighted):
+    def propagate(self, edge_index, x, edge_weight):
+        x = x.clone()
+        found = self._collect(self._user_args, edge_index, [None, None], {"x": x})
+        x.data.zero_()
+        return self.aggregate(self.message(found["x_j"], edge_weight), edge_index[1], None, len(x))
+
+
 class CheckpointsMessages(Weighted):
     def propagate(self, edge_index, **kwargs):
         general = pyg.MessagePassing.propagate
@@ -421,28 +449,92 @@ class CheckpointsProduct(Weighted):
     "kind, expected",
     [
         (OwnAggregate, "no"),
-        (OtherReceivers, "yes"),
+        (OtherReceivers, "no"),
         (Receivers, "yes"),
         (EditsX, "yes"),
         (Residual, "yes"),
-        (KeepsMessages, "yes"),
+        (KeepsMessages, "no"),
         (Nested, "no"),
         (WithoutTemplate, "yes"),
         (SwapsAggregation, "no"),
         (TakesTriples, "yes"),
-        (CheckpointsMessages, "no"),
-        (CheckpointsProduct, "no"),
+        (CheckpointsMessages, "yes"),
+        (CheckpointsProduct, "yes"),
+        (EditsInUpdate, "no"),
+        (EditsInAggregate, "no"),
+        (OwnSteps, "no"),
     ],
 )
 def test_layers_with_steps_of_their_own(inputs, kind, expected):
     assert verdict(kind(), *inputs) == expected
 
 
-def test_features_edited_behind_the_layers_back_raise(inputs):
-    x, edges = inputs[0].detach(), inputs[1]
-    layer = accelerate(Given(lambda x_j, w: (x.add_(1), x_j)[1]))
-    with pytest.raises(RuntimeError, match="edited in place during propagate"):
-        layer(x, edges)
+EDITS = {
+    "in place": lambda tensor: tensor.copy_(tensor.roll(1, -1)),
+    "data": lambda tensor: tensor.data.copy_(tensor.roll(1, -1)),
+    "numpy": lambda tensor: tensor.detach().cpu().numpy().fill(1),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edited", ["features", "edges"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_x_j_shows_no_later_edit(inputs, edit, edited, mode):
+    outputs = []
+    for convert in (accelerate, lambda layer: layer):
+        with mode():
+            given = {"features": inputs[0].clone(), "edges": inputs[1].clone()}
+            layer = convert(Given(lambda x_j, w, t=given[edited]: (EDITS[edit](t), w * x_j)[1]))
+            outputs.append(layer(*given.values(), inputs[2]))
+        assert verdicts(layer) == ["yes" if convert is accelerate else "no"]
+    assert_close(*outputs)
+
+
+class EditsByOperator(Weighted):
+    def forward(self, x, edge_index, edge_weight):
+        x = x.clone()
+        return self.propagate(edge_index, x=x, other=x)
+
+    def message(self, x_j, other):
+        other *= 2
+        return x_j
+
+
+class EditsByIndex(EditsByOperator):
+    def message(self, x_j, other):
+        other[0] = 2
+        return x_j
+
+
+class EditsByArgument(Weighted):
+    def forward(self, x, edge_index, edge_weight):
+        x = x.clone()
+        return self.propagate(edge_index, x=x, edit=x.data.zero_)
+
+    def message(self, x_j, edit):
+        edit()
+        return x_j
+
+
+@pytest.mark.parametrize("kind", [EditsByOperator, EditsByIndex, EditsByArgument])
+def test_nor_one_by_a_message_that_names_nothing(inputs, kind):
+    assert verdict(kind(), *inputs) == "yes"
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_the_output_comes_from_messages_that_are_kept(inputs, which):
+    def gradient(convert):
+        kept = []
+
+        def rule(x_j, w):
+            steps = [x_j, (product := w * x_j), 2 * product]
+            kept.append(steps[which])
+            return steps[-1]
+
+        out = convert(Given(rule))(*inputs)
+        return torch.autograd.grad(out.square().sum(), kept)[0]
+
+    assert_close(gradient(accelerate), gradient(lambda layer: layer))
 
 
 @pytest.mark.parametrize("row, index", [(0, NODES), (1, NODES), (0, -1), (1, -1)])

@@ -21,12 +21,13 @@ import gcnkern
 
 pytest.importorskip("torch_geometric")
 
+from accelerated_cases import needs_to_hetero
 from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.utils import get_embeddings, get_num_hops
 
 import gcnkern.pyg
-from gcnkern.pyg import _layers, accelerate
+from gcnkern.pyg import _fused, accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|[Ss]parse)")
 each_layer = pytest.mark.parametrize("name, terms", [("GCNConv", ()), ("ChebConv", (3,))])
@@ -51,7 +52,7 @@ def kernel_calls(monkeypatch):
         return lambda graph, layer, *args: (calls.append(layer), forward(graph, layer, *args))[1]
 
     for name in ("gcn_forward", "cheb_forward"):
-        monkeypatch.setattr(_layers, name, recording(getattr(_layers, name)))
+        monkeypatch.setattr(_fused, name, recording(getattr(_fused, name)))
     return calls
 
 
@@ -93,13 +94,34 @@ def test_accelerate_takes_a_bare_layer_and_nothing_but_modules():
 
 def test_subclasses_keep_their_forward_and_pygs_classes_are_left_alone(inputs, kernel_calls):
     class Mine(pyg.GCNConv):
+        def forward(self, x, edge_index):
+            return super().forward(x, edge_index).tanh()
+
+    reference = Mine(4, 2).to(inputs[0].device)
+    layer = accelerate(copy.deepcopy(reference))
+    assert isinstance(layer, Mine)
+    assert_same_results(layer, reference, lambda conv: conv(*inputs))
+    assert kernel_calls == [layer]
+
+
+def test_a_base_that_comes_after_ours_keeps_its_steps(inputs):
+    class Negating(pyg.MessagePassing):
+        def aggregate(self, inputs, index, ptr, dim_size):
+            return -super().aggregate(inputs, index, ptr, dim_size)
+
+    class Ours(gcnkern.pyg.GCNConv, Negating):
         pass
 
-    model = accelerate(torch.nn.ModuleList([Mine(4, 2), pyg.GCNConv(4, 2)]))
-    assert isinstance(model[0], Mine) and not isinstance(model[0], gcnkern.pyg.GCNConv)
-    for layer in (model[0], pyg.GCNConv(4, 2)):
-        layer.to(inputs[0].device)(*inputs)
-    assert not kernel_calls
+    layer, reference = twins(Ours, pyg.GCNConv, 4, 3, bias=False, device=inputs[0].device)
+    assert_close(layer(*inputs), -reference(*inputs))
+
+
+@each_layer
+def test_decomposed_layers_take_a_graph(device, inputs, name, terms):
+    kinds = getattr(gcnkern.pyg, name), getattr(pyg, name)
+    layer, reference = twins(*kinds, 4, 4, *terms, decomposed_layers=2, device=device)
+    graph = gcnkern.Graph.from_edge_index(inputs[1], num_nodes=9)
+    assert_close(layer(inputs[0], graph), reference(*inputs))
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -122,6 +144,7 @@ def test_a_live_optimizer_goes_on_training(device, inputs, kernel_calls, cached)
     assert len(kernel_calls) == 2 * (4 + 2)
 
 
+@needs_to_hetero
 def test_to_hetero(device, nets, kernel_calls):
     relations = [("paper", "cites", "paper"), ("paper", "follows", "paper")]
     x = {"paper": torch.randn(9, 4).to(device)}

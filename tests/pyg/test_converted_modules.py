@@ -1,0 +1,167 @@
+"""torch's Dropout and PyG's Linear keep their exact type, and run on our kernels all the same."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from layer_cases import assert_close
+from torch.nn.utils import parametrize
+
+pytest.importorskip("torch_geometric")
+
+from torch_geometric import nn as pyg
+
+import gcnkern
+from gcnkern._ops import dense
+from gcnkern.pyg import accelerate
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+X = torch.linspace(-1, 1, 2**17).view(-1, 64)
+
+
+def seeded(function, *args):
+    torch.manual_seed(1)
+    return function(*args)
+
+
+def saved_and_loaded(module):
+    torch.save(module, buffer := io.BytesIO())
+    return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
+
+
+def replica(module):
+    """As DataParallel makes one, which takes a GPU."""
+    twin = module._replicate_for_data_parallel()
+    for name, parameter in module._parameters.items():
+        setattr(twin, name, parameter.detach().clone())
+    return twin
+
+
+COPIES = [
+    copy.copy,
+    copy.deepcopy,
+    saved_and_loaded,
+    lambda module: pickle.loads(pickle.dumps(module, 0)),
+    replica,
+]
+
+
+@pytest.fixture
+def dropout():
+    return accelerate(torch.nn.Dropout(0.3), dropout=True)
+
+
+@pytest.fixture
+def linear():
+    return accelerate(pyg.SAGEConv(64, 8)).lin_l
+
+
+@pytest.fixture
+def products():
+    with mock.patch.object(dense, "linear", wraps=dense.linear) as counted:
+        yield counted
+
+
+def test_dropout_is_converted_on_request():
+    class Mine(torch.nn.Dropout):
+        pass
+
+    model = torch.nn.Sequential(torch.nn.Dropout(0.3, inplace=True), Mine(0.3), pyg.LGConv())
+    theirs, ours = seeded(torch.nn.Dropout(0.3), X), seeded(gcnkern.dropout, X, 0.3)
+    assert torch.equal(seeded(accelerate(model)[0], X.clone()), theirs)
+    accelerate(model, dropout=True)
+    assert [type(module) for module in model[:2]] == [torch.nn.Dropout, Mine]
+    assert seeded(model[0], x := X.clone()) is x and torch.equal(x, ours)
+    assert torch.equal(seeded(model[1], X), theirs)
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_a_copy_of_dropout_has_its_own_mode(dropout, duplicate):
+    twin = duplicate(dropout)
+    dropout.eval()
+    assert type(twin) is torch.nn.Dropout and dropout(X) is X
+    assert torch.equal(seeded(twin, X), seeded(gcnkern.dropout, X, 0.3))
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_a_copy_of_linear_has_its_own_weights(linear, products, duplicate):
+    twin = duplicate(linear)
+    twin._parameters = dict(twin._parameters)  # which a shallow copy shares
+    twin.weight = torch.nn.Parameter(2 * linear.weight.detach())
+    for module in (twin, linear):
+        assert type(module) is pyg.Linear
+        assert_close(module(X), X @ module.weight.t() + module.bias)
+    # PyG 2.6 builds a new Linear for a deep copy.
+    is_rebuilt = duplicate is copy.deepcopy and hasattr(linear, "__deepcopy__")
+    assert products.call_count == 2 - is_rebuilt
+
+
+@pytest.mark.skipif(hasattr(pyg.Linear, "__deepcopy__"), reason="PyG 2.6 cannot copy one")
+def test_a_parametrized_linear_and_its_copy(linear):
+    parametrize.register_parametrization(linear, "weight", torch.nn.Tanh())
+    twin = copy.deepcopy(linear)
+    torch.nn.init.ones_(linear.parametrizations.weight.original)
+    for module in (twin, linear):
+        assert_close(module(X), X @ module.weight.t() + module.bias)
+
+
+def test_a_dropped_model_is_freed_at_once():
+    gc.disable()
+    try:
+        weight = weakref.ref(accelerate(pyg.SAGEConv(2, 2)).lin_l.weight)
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("trace", [torch.fx.symbolic_trace, torch.jit.script])
+def test_a_traced_model_follows_the_mode(dropout, trace):
+    model = trace(torch.nn.Sequential(dropout))
+    assert 0.25 < (model(X) == 0).float().mean() < 0.35
+    assert torch.equal(model.eval()(X), X)
+    assert torch.equal(seeded(dropout.train(), X), seeded(gcnkern.dropout, X, 0.3))
+
+
+def test_fx_and_compile_keep_our_masks(dropout):
+    torch.compiler.reset()
+    model = torch.nn.Sequential(dropout)
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    for one in (torch.fx.symbolic_trace(model), compiled):
+        assert torch.equal(seeded(one, X), seeded(gcnkern.dropout, X, 0.3))
+    model.eval()
+    assert torch.equal(compiled(X), X)
+
+
+def test_linear_under_the_tools(linear):
+    torch.compiler.reset()
+    model, expected = torch.nn.Sequential(linear), linear(X)
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    exported = torch.export.export(model, (X,), strict=True).module()
+    for one in (torch.fx.symbolic_trace(model), torch.jit.script(model), compiled, exported):
+        assert_close(one(X), expected)
+
+
+@pytest.mark.parametrize("change", ["class", "instance", "function", "hook"])
+@pytest.mark.parametrize("name", ["dropout", "linear"])
+def test_changes_take_effect_and_can_be_undone(request, name, change):
+    module = request.getfixturevalue(name)
+    before, negated = seeded(module, X), lambda *args: -next(a for a in args if a is X)
+    changes = {
+        "class": lambda: mock.patch.object(type(module), "forward", negated),
+        "instance": lambda: mock.patch.object(module, "forward", negated),
+        "function": lambda: mock.patch.object(torch.nn.functional, name, negated),
+        "hook": lambda: module.register_forward_hook(lambda _, inputs, out: -inputs[0]),
+    }
+    with changes[change]():
+        assert torch.equal(module(X), -X)
+    assert torch.equal(seeded(module, X), before)
+
+
+def test_a_bias_that_broadcasts(linear):
+    linear.bias = torch.nn.Parameter(torch.ones(1))
+    assert_close(linear(X), X @ linear.weight.t() + 1)
