@@ -27,6 +27,10 @@ def is_capturing(tensor: Tensor) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def may_wait(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or not is_capturing(tensor)
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether what is computed from `tensor` is real and final, and so can be kept."""
     return mode_of(tensor) is EAGER and not is_capturing(tensor)

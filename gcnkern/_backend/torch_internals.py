@@ -133,12 +133,6 @@ def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    """The dense tensor that this one is a view of, or else itself."""
-    base = tensor._base
-    return tensor if base is None or base.layout is not torch.strided else base
-
-
 def refuse_if(flag: Tensor, message: str, may_wait: bool) -> None:
     """Raises ValueError. Where `flag` has no value yet, its program stops when it runs."""
     is_symbolic = compiler.is_compiling() or type(flag) in (FakeTensor, FunctionalTensor)

@@ -171,18 +171,22 @@ class Graph(Member):
         return f"Graph(shape={self.shape}, edges={edges}, {kind}, {self.dtype}, {self.device})"
 
     def __getstate__(self) -> dict[str, Any]:
-        matrix, weight = self._current(), self._live_weight()
+        matrix, weight = self._before_meta or self._matrix, self._live_weight()
+        if weight is None:
+            return saved.pack(matrix.own, matrix.is_weighted, matrix.kind)
         # A parameter of shape [edges, 1] is saved as itself, so that it stays shared.
-        numbers = matrix.own if weight is None else matrix.own._replace(weight=weight)
-        return saved.pack(numbers, matrix.is_weighted, matrix.kind)
+        edge_vector(matrix.pattern, weight, "the graph's edge_weight")
+        return saved.pack(Operator(matrix.pattern, weight), True, None)
 
     def __setstate__(self, state: Any) -> None:
         pattern, dtype, weight, diagonal, kind = saved.unpack(state)
         if kind is None and weight is not None:
             vars(self).update(vars(graph_over(pattern, weight, "the saved weight")))
-            return
-        numbers = ones_on(pattern, dtype) if weight is None else Operator(pattern, weight, diagonal)
-        self._start(finished(numbers, weight is not None, kind), None, [])
+        elif weight is None:
+            self._start(finished(ones_on(pattern, dtype), False, kind), None, [])
+        else:
+            self._start(finished(Operator(pattern, weight, diagonal), True, kind), None, [])
+        torch.nn.Module.__init__(self)  # it may be a module's child already
 
 
 def _node_count(value: Any, name: str) -> int:
@@ -214,7 +218,7 @@ def graph_of(
 
 
 def computed_from(graph: Graph, matrix: Matrix) -> Graph:
-    return graph_of(matrix, None, [origin._replace(part=None) for origin in graph._all_origins()])
+    return graph_of(matrix, None, list(map(Origin.as_source, graph._all_origins())))
 
 
 def finished(numbers: Operator, is_weighted: bool, kind: str | None) -> Matrix:
@@ -228,19 +232,15 @@ def graph_over(
     pattern: Pattern, weight: Tensor | None, name: str = "", edges: Tensor | None = None
 ) -> Graph:
     """A Graph to keep, ready for products under any tool. `pattern` came from `edges`."""
-    is_real = devices.has_values(pattern.by_row.offsets)
+    vector: Any = None if weight is None else edge_vector(pattern, weight, name)
+    is_real = devices.has_values(pattern.by_row.offsets if weight is None else weight)
+    origins = origins_of(edges, weight) if is_real else []
     if weight is None:
         ones = ones_on(pattern, accumulation_dtype(torch.get_default_dtype()))
-        return graph_of(
-            finished(ones, False, None), None, origins_of(edges, None) if is_real else []
-        )
-    vector = edge_vector(pattern, weight, name)
-    if not (is_real and devices.has_values(weight)):
-        return graph_of(Matrix(pattern, False), weight)
-    if weight.requires_grad:
-        return graph_of(Matrix(pattern, False), weight, origins_of(edges, weight))
-    matrix = finished(with_copy_of(pattern, vector).own, True, None)
-    return graph_of(matrix, None, origins_of(edges, weight))
+        return graph_of(Matrix(pattern, is_real, ones), None, origins)
+    if weight.requires_grad or not is_real:
+        return graph_of(Matrix(pattern, False), weight, origins)
+    return graph_of(finished(with_copy_of(pattern, vector).own, True, None), None, origins)
 
 
 def _flatten(graph: Graph) -> tuple[list[Tensor], Any]:

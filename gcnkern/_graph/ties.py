@@ -1,8 +1,9 @@
 """What connects a Graph to the module's parameters and buffers that it was built from."""
 
+from __future__ import annotations
+
 import itertools
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,42 +11,70 @@ from torch import Tensor
 
 from gcnkern import _cache
 from gcnkern._backend import devices
-from gcnkern._backend.torch_internals import base_of, version_of
+from gcnkern._backend.torch_internals import refuse_if, version_of
+from gcnkern._graph.sparse_input import torch_parts
 
 _MOST_NODES = 16
 
 
 class Origin(NamedTuple):
-    """A tensor that a graph was built from, which may turn out to be a module's."""
+    """Memory that a graph was built from, which may turn out to be a module's.
 
-    find: Callable[[], Tensor | None]
-    is_edges: bool = False
-    part: slice | None = None  # of its elements, if those are the graph's weights as they stand
+    The memory tells and not the tensor, since either side may hold a view.
+    """
+
+    storage: weakref.ref[Any]
+    places: range
+    learns: bool  # a parameter's initial values, or its detached ones, are not that parameter
+    role: str  # the graph's "edges", its "weights" as they stand, or a "source" of those
+    tie: Tie | None = None  # that of the graph which this one came from
+
+    def as_source(self) -> Origin:
+        return self._replace(role="source") if self.role == "weights" else self
+
+    def lies_in(self, other: Origin) -> bool:
+        is_alike = self.storage() is other.storage() and self.learns == other.learns
+        return is_alike and self.places.start in other.places
+
+
+def origin_in(tensor: Any, role: str) -> Origin | None:
+    """None for what has no memory of its own, such as a lazy parameter or a wrapper."""
+    try:
+        values = _contents(tensor)[-1]
+        storage, start, strides = values.untyped_storage(), values.storage_offset(), values.stride()
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return None
+    last = start + sum(strides[axis] * (size - 1) for axis, size in enumerate(values.shape))
+    step = strides[0] if values.shape[:1] == (values.numel(),) else 1
+    return Origin(
+        weakref.ref(storage), range(start, last + 1, step or 1), tensor.requires_grad, role
+    )
 
 
 def origins_of(edges: Tensor | None, weight: Tensor | None) -> list[Origin]:
-    origins = [] if edges is None else [Origin(weakref.ref(base_of(edges)), is_edges=True)]
+    origins = [] if edges is None else [origin_in(edges, "edges")]
     if weight is not None:
-        base, part = base_of(weight), None
-        if base is weight:
-            part = slice(None)
-        elif base.is_contiguous() and base.dtype is weight.dtype and (step := weight.stride(0)):
-            start = weight.storage_offset() - base.storage_offset()
-            part = slice(start, start + step * len(weight), step)
-        origins += [Origin(weakref.ref(leaf)) for leaf in _nearest_leaves(base)]
-        # A weak reference would keep torch from swapping a parameter.
-        origins.append(
-            Origin((lambda: base) if base.requires_grad else weakref.ref(base), False, part)
-        )
-    return origins
+        # The parameters of a short formula. What a whole network computes is made in each step.
+        nodes: list[Any] = [weight.grad_fn] if weight.grad_fn else []
+        for node in itertools.islice(nodes, _MOST_NODES):
+            nodes += [source for source, _ in node.next_functions if source and source not in nodes]
+        origins.append(origin_in(weight, "weights"))
+        origins += [origin_in(one.variable, "source") for one in nodes if hasattr(one, "variable")]
+    return list(filter(None, origins))
 
 
-def _nearest_leaves(tensor: Tensor) -> list[Tensor]:
-    """The parameters of a short formula. What a whole network computes is made in each step."""
-    nodes: list[Any] = [tensor.grad_fn] if tensor.grad_fn else []
-    for node in itertools.islice(nodes, _MOST_NODES):
-        nodes += [source for source, _ in node.next_functions if source and source not in nodes]
-    return [node.variable for node in nodes if hasattr(node, "variable")]
+def _contents(tensor: Tensor) -> tuple[Tensor, ...]:
+    return (tensor,) if tensor.layout is torch.strided else torch_parts(tensor.detach(), "it")
+
+
+def _part_of(tensor: Tensor, places: range) -> tuple[int, int, int] | None:
+    """The slice of the flattened tensor that lies at `places`, if there is one."""
+    whole = origin_in(tensor, "weights") if tensor.layout is torch.strided else None
+    if whole and whole.places == places and tensor.shape[:1] == (tensor.numel(),):
+        return 0, tensor.numel(), 1
+    if whole and tensor.is_contiguous() and places[-1] in whole.places:
+        return places.start - whole.places.start, places.stop - whole.places.start, places.step
+    return None
 
 
 class Tie:
@@ -55,49 +84,61 @@ class Tie:
     """
 
     def __init__(self, module: Any, name: str, graph: Any, origin: Origin, tensor: Tensor) -> None:
-        self.module, self.graph = weakref.ref(module), weakref.ref(graph)
-        self.name, self.is_edges, self.part = name, origin.is_edges, origin.part
-        self.latest = tensor  # serves once the module is gone
-        self.built_from = None if origin.part else _cache.snapshot(tensor.detach())
+        self.module, self.graph, self.name = weakref.ref(module), weakref.ref(graph), name
+        self.part = _part_of(tensor, origin.places) if origin.role == "weights" else None
+        self.is_edges = origin.role == "edges"
+        self.latest = tensor  # serves once the module no longer has one
+        self.built_from: list[Tensor] = origin.tie.built_from if origin.tie else []
+        if not (self.part or self.built_from):
+            self.built_from = list(map(_cache.snapshot, _contents(tensor.detach())))
         self.version: int | None = None
-        self.is_broken = False
+        self.is_broken = bool(origin.tie and origin.tie.is_broken)
         graph._add_tie(self)
+        weakref.finalize(graph, module.register_load_state_dict_post_hook(self).remove)
 
     def tensor(self) -> Tensor:
         found: Any = self.module()
-        if found is None:
-            return self.latest
         for name in self.name.split("."):
-            found = getattr(found, name)
-        return found  # type: ignore[no-any-return]
+            found = getattr(found, name, None)
+        return found if isinstance(found, Tensor) else self.latest
+
+    def origin(self) -> Origin | None:
+        """For a graph that is made from this one."""
+        role = "weights" if self.part else "edges" if self.is_edges else "source"
+        origin = origin_in(self.weight() if self.part else self.tensor(), role)
+        return origin and origin._replace(learns=self.tensor().requires_grad, tie=self)
 
     def weight(self) -> Tensor:
-        tensor = self.tensor()
+        assert self.part is not None
+        tensor, (start, stop, step) = self.tensor(), self.part
         if tensor is not self.latest and devices.has_values(tensor):
             self.latest = tensor
-        return tensor if self.part == slice(None) else tensor.reshape(-1)[self.part]
+        is_whole = (start, step) == (0, 1) and tensor.shape in ((stop,), (stop, 1))
+        return tensor if is_whole else tensor.reshape(-1)[start:stop:step]
 
     def check(self) -> None:
         """Refuses a graph that was computed from what the module no longer has."""
+        message = (
+            f"the module's {self.name!r} has changed since this Graph was computed from it;"
+            " build the Graph again, or in each call of forward"
+        )
         if not self.is_edges and devices.has_values(tensor := self.tensor()):
             # A GPU is waited for only when the weights may have changed.
             is_quiet = tensor is self.latest and version_of(tensor) == self.version
             if not is_quiet or tensor.requires_grad or devices.is_host(tensor):
-                self._compare(tensor)
+                self()
+        elif not self.is_edges and tensor.layout is torch.strided:
+            built_from = self.built_from[0].to(tensor)
+            differs = ((built_from != tensor) & ~built_from.isnan()).any()
+            refuse_if(differs, message, devices.may_wait(differs))
         if self.is_broken:
-            raise RuntimeError(
-                f"the module's {self.name!r} has changed since this Graph was computed from it;"
-                " build the Graph again, or in each call of forward"
-            )
+            raise RuntimeError(message)
 
-    def _compare(self, tensor: Tensor) -> None:
-        assert self.built_from is not None
-        self.is_broken = not _cache.is_unchanged(self.built_from.to(tensor), tensor)
-        self.latest, self.version = tensor, version_of(tensor)
-
-    def __call__(self, module: Any, incompatible_keys: Any) -> None:
-        if self.built_from is not None and devices.has_values(tensor := self.tensor()):
-            self._compare(tensor)
+    def __call__(self, *loaded: Any) -> None:
+        if self.built_from and devices.has_values(tensor := self.tensor()):
+            pairs = zip(self.built_from, _contents(tensor), strict=True)
+            self.is_broken = not all(_cache.is_unchanged(old.to(new), new) for old, new in pairs)
+            self.latest, self.version = tensor, version_of(tensor)
 
     def __getstate__(self) -> dict[str, Any]:
         strong = {"module": self.module(), "graph": self.graph(), "latest": self.tensor()}

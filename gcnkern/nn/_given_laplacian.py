@@ -26,7 +26,7 @@ def checked(matrix: Matrix, dtype: torch.dtype, normalization: str | None) -> Op
         f"{normalization!r}), which sums degrees over the edges that a node sends. For PyG's"
         " numbers, pass the layer the original graph. To apply this operator as it stands, call"
         " chebyshev_basis or chebyshev_filter",
-        may_wait=torch.compiler.is_compiling() or not devices.is_capturing(differs),
+        devices.may_wait(differs),
     )
     return operator
 

@@ -22,6 +22,7 @@ FORMS = {
     "column": ((EDGES, 1), lambda w: w),
     "flattened": ((EDGES, 1), lambda w: w.view(-1)),
     "one column of two": ((EDGES, 2), lambda w: w[:, 1]),
+    "one for all": ((), lambda w: w.expand(EDGES)),
 }
 
 
@@ -233,3 +234,129 @@ def test_a_traced_model_reads_its_weights_too(tool, kind):
     w.data.mul_(2)
     assert_close(traced(x), expected)
     assert kind == "buffer" or torch.autograd.grad(traced(x).sum(), w)[0].any()
+
+
+def with_buffers(**buffers):
+    module = nn.Module()
+    for name, tensor in buffers.items():
+        module.register_buffer(name, tensor)
+    return module
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("view", [lambda w: w, lambda w: w[:, None], torch.detach])
+def test_a_buffer_may_itself_be_a_view(view, mode):
+    with mode():
+        table, new = torch.rand(EDGES, 2), torch.rand(EDGES)
+        model = with_buffers(other=table[:, 0], w=table[:, 1])
+        model.graph = Graph.from_edge_index(loopless_edges(), view(model.w), 9)
+        model.load_state_dict({"w": new, "other": 2 * new})
+        assert torch.equal(model.graph.edge_weight, new)
+
+
+def test_a_parameters_initial_or_detached_values_stay_fixed():
+    model, initial = nn.Module(), torch.rand(EDGES)
+    model.w, expected = nn.Parameter(initial), initial.clone()
+    model.graphs = nn.ModuleList(
+        Graph.from_edge_index(loopless_edges(), weight, 9) for weight in (initial, model.w.detach())
+    )
+    for graph in loaded(model).graphs:
+        assert torch.equal(graph.edge_weight, expected) and not graph.edge_weight.requires_grad
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_sparse_tensor_that_changed_is_refused(layout, learns):
+    dense, x = torch.rand(9, 9).triu(), torch.randn(9, 3)
+    sparse = dense.to_sparse(layout=layout)
+    model = with_buffers(adjacency=sparse)
+    if learns:
+        model.adjacency = nn.Parameter(sparse)
+    model.graph = Graph.from_torch(model.adjacency)
+    assert_close(gcnkern.spmm(pickle.loads(pickle.dumps(model)).graph, x), dense @ x)
+    model.load_state_dict({"adjacency": (2 * dense).to_sparse(layout=layout)})
+    with pytest.raises(RuntimeError, match="'adjacency' has changed"):
+        gcnkern.spmm(model.graph, x)
+
+
+def test_a_graph_taken_from_a_module_still_reads_that_module():
+    model = Model(loopless_edges(), "buffer")
+    model.layer = nn.Module()
+    model.layer.graph, model.layer.normalized = model.graph, gcnkern.gcn_normalize(model.graph)
+    for changed in (reassigned(copy.deepcopy(model)), loaded(model)):
+        assert torch.equal(changed.layer.graph.edge_weight, changed.w)
+        for graph in (changed.layer.normalized, nn.ModuleList([changed.layer.normalized])[0]):
+            with pytest.raises(RuntimeError, match="'w' has changed"):
+                gcnkern.spmm(graph, torch.randn(9, 3))
+
+
+def test_the_module_may_let_go_of_its_tensors():
+    model, x = with_buffers(edges=loopless_edges(), w=torch.rand(EDGES)), torch.randn(9, 3)
+    model.graph = Graph.from_edge_index(model.edges, model.w, 9)
+    expected, model.edges = gcnkern.spmm(model.graph, x), None
+    del model.w
+    model.load_state_dict({})
+    assert torch.equal(gcnkern.spmm(copy.deepcopy(model).graph, x), expected)
+
+
+def test_it_opens_under_weights_only():
+    file = io.BytesIO()
+    torch.save(Model(loopless_edges(), "buffer", "one column of two"), file)
+    with torch.serialization.safe_globals([Model]):
+        model = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert_reads_its_own(loaded(model))
+
+
+def test_the_edges_come_back_from_the_meta_device():
+    model, graph = nn.Linear(3, 3), Graph.from_edge_index(loopless_edges(), torch.rand(EDGES))
+    model.graph, state = graph, model.state_dict()
+    twin = copy.deepcopy(model.to("meta")).to_empty(device="cpu")
+    model.load_state_dict(state, assign=True)
+    for one in (model, twin):
+        assert torch.equal(one.graph.edge_weight, graph.edge_weight)
+
+
+class WithDefault(nn.Module):
+    graph = None
+
+
+class WithProperty(nn.Module):
+    held = None
+    graph = property(lambda self: self.held, lambda self, graph: setattr(self, "held", graph))
+
+
+@pytest.mark.parametrize("kind", [WithDefault, WithProperty])
+def test_an_attribute_of_the_class_does_not_hide_it(kind):
+    model = kind()
+    model.graph = Graph.from_edge_index(loopless_edges())
+    assert copy.deepcopy(model).double().graph.dtype is torch.float64
+    model.graph = None
+    assert model.graph is None
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_programs_that_go_through_a_modules_children():
+    chain, linear, x = nn.Sequential(nn.ReLU()), nn.Linear(3, 3), torch.randn(9, 3)
+    chain.graph = linear.graph = Graph.from_edge_index(loopless_edges())
+    assert torch.equal(chain(x), x.relu())
+    assert torch.equal(torch.jit.script(linear)(x), linear(x))
+
+
+def test_other_modules_may_be_of_any_kind():
+    model, odd = Model(loopless_edges()), nn.LazyLinear(2)
+    odd.modules = odd.named_parameters = odd.named_buffers = ["taken"]
+    odd.register_buffer("blocks", torch.ones(2, 2, 2).to_sparse(2))
+    model.odd = odd
+    assert_reads_its_own(model)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_model_refuses_weights_that_changed_too():
+    model, x = Model(loopless_edges(), "buffer", finish=gcnkern.gcn_normalize), torch.randn(9, 3)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(x), model(x))
+    model.w.add_(1)
+    with pytest.raises(RuntimeError, match="'w' has changed"):
+        compiled(x)
