@@ -1,6 +1,7 @@
 """Argument checks that several entry points share. Each error names the argument and its value."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -24,15 +25,13 @@ def check_tensor(value: Any, name: str) -> None:
 
 def check_integer(value: Any, name: str, least: int) -> int:
     """Returns `value` as an int; a traced size stays symbolic."""
-    number: Any = value
     if isinstance(value, Tensor) and torch.jit.is_tracing():
         return cast(int, value)
-    if not isinstance(value, (int, torch.SymInt)):
-        try:
-            number = operator.index(value)
-        except TypeError:
-            number = None
-    if isinstance(number, bool) or not isinstance(number, (int, torch.SymInt)):
+    try:
+        number = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(number, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if number < least:
         raise ValueError(f"{name} must be at least {least}, got {number}")
@@ -63,6 +62,38 @@ def check_features(x: Any, name: str = "x") -> None:
         raise ValueError(f"{name} must have shape [..., nodes, features], got {list(x.shape)}")
 
 
+def check_extent(x: Tensor, dim: int, what: str, owner: str, expected: int) -> None:
+    if x.shape[dim] != expected:
+        raise ValueError(
+            f"x has {x.shape[dim]} {what} (shape {list(x.shape)}) but {owner} {expected}"
+        )
+
+
+def check_indices(indices: Any, name: str) -> None:
+    check_tensor(indices, name)
+    if indices.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, got {indices.dtype}")
+
+
+def count_of(indices: Tensor, name: str) -> int:
+    """The largest index plus one."""
+    count = max(int(indices.max()) + 1, 0) if indices.shape[-1] else 0
+    check_size(count, name)
+    return count
+
+
+def first_outside(indices: Tensor, allowed: range) -> int | None:
+    """The least or else the greatest of `indices`, if it is not allowed."""
+    extremes = map(int, torch.aminmax(indices)) if indices.numel() else ()
+    return next((index for index in extremes if index not in allowed), None)
+
+
+def check_range(lists: Iterable[Tensor], counts: Iterable[int], name: str) -> None:
+    for indices, nodes in zip(lists, counts, strict=True):
+        if (index := first_outside(indices, range(nodes))) is not None:
+            raise IndexError(f"{name} holds the index {index}, out of range for {nodes} nodes")
+
+
 def as_real_tensor(value: Any, name: str, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Takes a tensor, an array, a number or a list. Gradients reach the tensors in a list too."""
     if isinstance(value, (list, tuple)) and any(isinstance(item, Tensor) for item in value):
@@ -88,11 +119,9 @@ def as_real_tensor(value: Any, name: str, dtype: torch.dtype, device: torch.devi
 
 def check_edge_index(edge_index: Any, name: str = "edge_index") -> Tensor:
     """Returns the plain [2, E] tensor, which PyG's EdgeIndex wraps."""
-    check_tensor(edge_index, name)
+    check_indices(edge_index, name)
     if type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor"):
         edge_index = edge_index.as_tensor()
-    if edge_index.dtype not in INDEX_DTYPES:
-        raise TypeError(f"{name} must be int32 or int64, got {edge_index.dtype}")
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         raise ValueError(f"{name} must have shape [2, edges], got {list(edge_index.shape)}")
     return edge_index

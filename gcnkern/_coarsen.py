@@ -58,7 +58,7 @@ def _next_level(graph: Graph, row_normalize: bool, seed: int) -> tuple[Graph, Te
     rows, columns = (index.cpu() for index in pattern.edges())
     weight = weight.cpu().double()
     clusters = _match(rows, columns, weight.detach(), graph.shape[0], seed)
-    count = int(clusters.max()) + 1 if len(clusters) else 0
+    count = _checks.count_of(clusters, "the number of clusters")
 
     pairs = clusters.index_select(0, rows) * count + clusters.index_select(0, columns)
     pairs, merged_edge = pairs.unique(return_inverse=True)

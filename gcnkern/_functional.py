@@ -42,8 +42,6 @@ def spmm(
     """
     matrix = matrix_of(graph)
     if edge_weight is not None:
-        if matrix.is_weighted:
-            raise ValueError("edge_weight was given, but the Graph already has weights")
         matrix = matrix.with_weight(edge_weight, "edge_weight")
     operator = _operator_for(matrix, x)
     if reduce not in reductions.REDUCTIONS:

@@ -5,18 +5,37 @@ bit for bit; torch's index_add and the backward of its indexing do not.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gcnkern import _cache
 from gcnkern._backend import devices, kernels
-from gcnkern._graph.formula import Formula
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
 from gcnkern._ops.products import sddmm, spmm
 from gcnkern._ops.repeatable import broadcast
+
+# What adding self-loops does to a node that has some: keep its last one, add to them, replace
+# them; or no loops are added at all.
+LoopRule = Literal["keep", "add", "replace", "none"]
+
+
+class Formula(NamedTuple):
+    """What a normaliser computes. `csrc/common/normalization.h` holds the same choices.
+
+    A Laplacian replaces each self-loop with one of weight zero.
+    """
+
+    kind: str  # "gcn", or the Laplacians "sym", "rw" and "unnormalized"
+    loops: LoopRule
+    loop_weight: float
+    by_column: bool = False  # a degree sums the edges that a node sends
+    # The lambda_max in 2 L / lambda_max - I: "none" for L itself, the "given" number, twice the
+    # largest "entry", or the bound of "gershgorin".
+    bound: str = "none"
+    lambda_max: float = 0.0
 
 
 class _Loops(NamedTuple):

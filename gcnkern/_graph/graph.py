@@ -61,12 +61,10 @@ class Graph(Member):
                 raise TypeError(f"shape must be a pair (receivers, senders), got {shape!r}")
             shape = _node_count(shape[0], "shape[0]"), _node_count(shape[1], "shape[1]")
         elif num_nodes is None:
-            num_nodes = max(int(edge_index.max()) + 1, 0) if edge_index.shape[1] else 0
-            _checks.check_size(num_nodes, "the number of nodes in edge_index")
-            shape = num_nodes, num_nodes
+            count = _checks.count_of(edge_index, "the number of nodes in edge_index")
+            shape = count, count
         else:
-            num_nodes = _node_count(num_nodes, "num_nodes")
-            shape = num_nodes, num_nodes
+            shape = (_node_count(num_nodes, "num_nodes"),) * 2
         pattern = build_pattern(edge_index, shape, "edge_index")
         return graph_over(pattern, edge_weight, "edge_weight", edge_index)
 

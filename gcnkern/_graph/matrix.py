@@ -77,6 +77,8 @@ class Matrix:
         Only fixed weights on the CPU are reused, as a GPU normalises them sooner than the host
         could wait. Never a shard's, as a rank that missed the cache would exchange degrees alone.
         """
+        if self.is_weighted:
+            raise ValueError(f"{name} was given, but the Graph already has weights")
         pattern = self.pattern
         vector = edge_vector(pattern, weight, name)
         if weight.requires_grad or pattern.is_shard or not devices.is_free_to_read(weight):

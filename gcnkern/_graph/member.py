@@ -29,7 +29,7 @@ class Member(Module):
     _before_meta: Matrix | None = None
 
     # Its tensors are no parameters or buffers of the module.
-    __setattr__: Any = object.__setattr__
+    __setattr__ = object.__setattr__  # type: ignore[assignment]
     # TorchScript compiles each child of a module.
     __jit_ignored_attributes__ = ["_matrix", "_weight", "_origins", "_ties", "_before_meta"]
     __jit_unused_properties__ = [

@@ -11,7 +11,7 @@ from gcnkern import _checks
 from gcnkern._backend import devices, kernels
 from gcnkern._backend.torch_internals import TORCH_ONLY, TRACED, TRANSFORMED
 from gcnkern._graph import differentiable
-from gcnkern._graph.formula import Formula, LoopRule
+from gcnkern._graph.differentiable import Formula, LoopRule
 from gcnkern._graph.matrix import Matrix
 from gcnkern._ops.define import composite_op, route
 from gcnkern._ops.operator import Operator

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import coo_parts
-from gcnkern._checks import check_size
+from gcnkern._checks import check_range, check_size
 from gcnkern._ops.pattern import Ends, Pattern, build_pattern
 
 _LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -35,20 +35,11 @@ def torch_parts(matrix: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
     if matrix.requires_grad:
         # torch differentiates the values of a coalesced tensor only.
         if not matrix.is_coalesced() and devices.has_values(matrix):
-            _check_coordinates(matrix, name)
+            # Coalescing would merge an index that is out of range into an entry of the next row.
+            check_range(coo_parts(matrix)[0], matrix.shape, name)
         matrix = matrix.coalesce()
     indices, values = coo_parts(matrix)
     return indices[0], indices[1], matrix.values() if matrix.requires_grad else values
-
-
-def _check_coordinates(matrix: Tensor, name: str) -> None:
-    """Coalescing would merge an index that is out of range into an entry of the next row."""
-    for indices, size in zip(coo_parts(matrix)[0], matrix.shape, strict=True):
-        outside = indices[(indices < 0) | (indices >= size)]
-        if outside.shape[0] > 0:
-            raise IndexError(
-                f"{name} holds the index {int(outside[0])}, out of range for {size} nodes"
-            )
 
 
 def torch_ends(matrix: Tensor, first: Tensor, second: Tensor, name: str) -> Ends:

@@ -70,11 +70,14 @@ def suits(x: Tensor, weight: Tensor, count: int) -> bool:
     )
 
 
+def is_autocasting(x: Tensor) -> bool:
+    return is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def may_overflow(x: Tensor) -> bool:
     """In float16 a layer takes its products in PyG's order, as another may overflow sooner."""
-    if not is_any_autocast_enabled() or x.is_meta or not torch.is_autocast_enabled(x.device.type):
-        return x.dtype is torch.float16
-    return torch.get_autocast_dtype(x.device.type) is torch.float16
+    dtype = torch.get_autocast_dtype(x.device.type) if is_autocasting(x) else x.dtype
+    return dtype is torch.float16
 
 
 def join(stack: Tensor, terms: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gcnkern._backend import devices, kernels, selection, torch_internals
 from gcnkern._backend.torch_internals import EAGER, mode_of
-from gcnkern._checks import MAX_SIZE, check_size
+from gcnkern._checks import MAX_SIZE, check_range, check_size
 
 
 class Csr(NamedTuple):
@@ -143,23 +143,16 @@ def prepare(
     waits = not devices.is_capturing(rows)
     if not selection.is_native(rows):
         if waits:  # in a capture, torch's own kernels stop on a bad index
-            _check_range(rows, columns, shape, name)
+            check_range((rows, columns), shape, name)
         return _torch_pattern(rows, columns, shape)
     tensors, in_range, has_loops = kernels.prepare(
         rows, columns, *shape, transposes, trims and waits, waits
     )
     if not in_range:
-        _check_range(rows, columns, shape, name)
+        check_range((rows, columns), shape, name)
         raise RuntimeError(f"{name} changed while it was being read")
     by_column = Csr(*tensors[4:]) if transposes else None
     return Pattern(Csr(*tensors[:4]), by_column, has_loops, shape[1])
-
-
-def _check_range(rows: Tensor, columns: Tensor, shape: tuple[int, int], name: str) -> None:
-    for indices, nodes in zip((rows, columns), shape, strict=True):
-        for index in map(int, torch.aminmax(indices)) if indices.shape[0] else ():
-            if not 0 <= index < nodes:
-                raise IndexError(f"{name} holds the index {index}, out of range for {nodes} nodes")
 
 
 def _torch_pattern(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Pattern:

@@ -24,7 +24,7 @@ def balanced_boundaries(
         edge_index = _checks.check_edge_index(edge_index)
         facts["num_nodes"] = num_nodes = _checks.check_integer(num_nodes, "num_nodes", 0)
         facts["node_cost"] = node_cost = _checks.check_integer(node_cost, "node_cost", 0)
-        check_node_ids(edge_index, num_nodes)
+        _checks.check_range([edge_index], [num_nodes], "edge_index")
         receivers = torch.from_numpy(np.sort(edge_index[1].cpu().numpy())).long()
 
     def cost_below(nodes: Tensor) -> Tensor:
@@ -55,14 +55,3 @@ def check_boundaries(boundaries: Any, ranks: int) -> tuple[int, ...]:
     if checked[0] != 0 or any(low > high for low, high in itertools.pairwise(checked)):
         raise ValueError(f"boundaries must start at 0 and never decrease, got {values}")
     return checked
-
-
-def check_node_ids(edge_index: Tensor, nodes: int) -> None:
-    if (index := first_outside(edge_index, range(nodes))) is not None:
-        raise IndexError(f"edge_index holds the index {index}, out of range for {nodes} nodes")
-
-
-def first_outside(ids: Tensor, allowed: range) -> int | None:
-    """The least or else the greatest of `ids`, if it is not allowed."""
-    extremes = map(int, torch.aminmax(ids)) if ids.numel() else ()
-    return next((index for index in extremes if index not in allowed), None)

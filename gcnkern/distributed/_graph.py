@@ -157,8 +157,8 @@ def _seen_as(kind: type[Kind], graph: Member) -> Kind:
 
 def _check_edges(edge_index: Tensor, own: range, nodes: int) -> None:
     _checks.check_size(len(own), "the number of nodes that boundaries gives this rank")
-    _boundaries.check_node_ids(edge_index, nodes)
-    if (node := _boundaries.first_outside(edge_index[1], own)) is not None:
+    _checks.check_range([edge_index], [nodes], "edge_index")
+    if (node := _checks.first_outside(edge_index[1], own)) is not None:
         raise ValueError(
             f"edge_index has an edge to node {node}, but this rank owns the nodes"
             f" {own.start}:{own.stop}; pass only the edges that they receive"

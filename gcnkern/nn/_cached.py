@@ -8,17 +8,17 @@ from torch import Tensor
 
 from gcnkern import _cache
 from gcnkern._backend import devices
-from gcnkern._graph.formula import LoopRule
+from gcnkern._graph.differentiable import LoopRule
 from gcnkern._graph.graph import Graph, finished, graph_of, matrix_of
 from gcnkern._graph.matrix import Matrix
 from gcnkern._ops.pattern import Pattern
+from gcnkern.nn._conv import Conv
 from gcnkern.nn._edges import read_graph
 
 
-class CachedGraph(torch.nn.Module):
+class CachedConv(Conv):
     """The part of a layer that holds the graph. It is pickled, and follows `.to()`."""
 
-    flow: str
     _cached_graph: Graph | None = None
     _cached_rule: LoopRule = "keep"
     _weights_learn = False

@@ -5,16 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gcnkern._checks import check_integer
+from gcnkern import _checks
+from gcnkern._backend import devices
+from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._graph import operators
+from gcnkern._graph.differentiable import rescale
 from gcnkern._graph.graph import Graph
-from gcnkern._graph.operators import check_normalization
+from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
-from gcnkern._ops import recurrences
+from gcnkern._ops import products, recurrences
 from gcnkern._ops.convolution import convolve, sum_of_terms
 from gcnkern._ops.dense import is_plain_bias, may_overflow
 from gcnkern._ops.operator import Operator
-from gcnkern.nn import _features
-from gcnkern.nn._cheb_laplacian import ChebLayer, scaled_laplacian_for
+from gcnkern._ops.pattern import build_pattern
+from gcnkern.nn import _features, _given_laplacian
 from gcnkern.nn._conv import Conv
 from gcnkern.nn._edges import read_graph
 from gcnkern.nn._linear import make_linear
@@ -41,17 +45,13 @@ class ChebConv(Conv):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_normalization(normalization)
+        operators.check_normalization(normalization)
         self.in_channels = in_channels
         self.out_channels = out_channels
         self.normalization = normalization
-        self.lins = torch.nn.ModuleList(
-            make_linear(in_channels, out_channels) for _ in range(check_integer(K, "K", 1))
-        )
-        self.bias: torch.nn.Parameter | None
-        self.register_parameter(
-            "bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None
-        )
+        terms = range(_checks.check_integer(K, "K", 1))
+        self.lins = torch.nn.ModuleList(make_linear(in_channels, out_channels) for _ in terms)
+        self._make_bias(out_channels, bias)
         # This draws the weights a second time, as PyG does, so that a seed gives the same model.
         self.reset_parameters()
 
@@ -96,7 +96,7 @@ class ChebConv(Conv):
 @takes_proxy
 def cheb_forward(
     edge_index: Any,
-    layer: ChebLayer,
+    layer: ChebConv,
     x: Tensor,
     edge_weight: Tensor | None,
     batch: Tensor | None,
@@ -114,7 +114,7 @@ def cheb_forward(
     if len(linears) == 1:
         out = linears[0](x) if weights is None else _features.project(x, *weights)
     else:
-        operator = scaled_laplacian_for(layer, graph, x, batch, lambda_max)
+        operator = _scaled_laplacian(layer, graph, x, batch, lambda_max)
         if weights is None:
             out = _term_by_term(operator, x, linears)
         elif x.layout is torch.strided:
@@ -137,3 +137,54 @@ def _term_by_term(operator: Operator, x: Tensor, linears: list[torch.nn.Module])
     for linear, term in zip(linears[1:], terms[1:], strict=True):
         out = out + linear(term)
     return out
+
+
+def _scaled_laplacian(
+    layer: ChebConv, graph: Matrix, x: Tensor, batch: Tensor | None, lambda_max: Any
+) -> Operator:
+    """PyG sums degrees over the senders whatever the flow, and a reversed flow transposes."""
+    dtype = accumulation_dtype(x.dtype)
+    if graph.kind is None:
+        given = None if lambda_max is None else _read_lambda_max(lambda_max, batch, graph, dtype)
+        bound = "none" if isinstance(given, Tensor) else given or "entry"
+        options = dtype, layer.normalization, bound, True
+        operator = graph.derive(operators.laplacian, *options)
+        if isinstance(given, Tensor):
+            operator = rescale(operator, given, per_node=given.dim() == 1)
+    elif lambda_max is None:
+        operator = graph.derive(_given_laplacian.checked, dtype, layer.normalization)
+    else:
+        raise ValueError("lambda_max was given, but the graph is already a scaled_laplacian")
+    return operator if layer.flow == "source_to_target" else operator.t()
+
+
+def _read_lambda_max(value: Any, batch: Any, graph: Matrix, dtype: torch.dtype) -> float | Tensor:
+    """A number, a tensor with no dimensions, or a vector with a value for each node."""
+    given = operators.check_lambda_max(value, graph, dtype)
+    if not isinstance(given, Tensor):
+        return given
+    if given.numel() != 1:
+        return _per_node(given, batch, graph)
+    if devices.is_free_to_read(given) and not given.requires_grad and given != 0:
+        return given.item()  # as a number it is part of the key under which the result is reused
+    return given.reshape(())
+
+
+def _per_node(lambda_max: Tensor, batch: Any, graph: Matrix) -> Tensor:
+    nodes, graphs = graph.pattern.shape[0], lambda_max.numel()
+    if batch is None:
+        raise ValueError(f"lambda_max has {graphs} values, so batch must name each node's graph")
+    _checks.check_indices(batch, "batch")
+    if batch.shape != (nodes,):
+        raise ValueError(f"batch must have shape [{nodes}], got {list(batch.shape)}")
+    _checks.check_device(batch, "batch", lambda_max, "the graph")
+    index = _checks.first_outside(batch, range(graphs)) if devices.is_free_to_read(batch) else None
+    if index is not None:
+        raise IndexError(f"batch names graph {index}, but lambda_max has {graphs} values")
+    if not (lambda_max.requires_grad and torch.is_grad_enabled()):
+        return lambda_max.flatten().index_select(0, batch)
+    # As a product, the gather has a gradient that repeats bit for bit.
+    every_node = torch.arange(nodes, dtype=batch.dtype, device=batch.device)
+    membership = build_pattern((batch, every_node), (nodes, graphs), "batch")
+    selection = Operator(membership, lambda_max.new_ones(nodes))
+    return products.spmm(selection, lambda_max.reshape(-1, 1)).squeeze(-1)

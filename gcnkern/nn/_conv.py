@@ -9,13 +9,12 @@ from gcnkern.nn._linear import Linear
 _FLOWS = ("source_to_target", "target_to_source")
 _Layer = TypeVar("_Layer")
 
-# The steps of PyG's message passing that a subclass may replace.
-MESSAGE_STEPS = ("message", "aggregate", "message_and_aggregate", "update")
-
 
 class Conv(torch.nn.Module):
+    # The `forward` of its linear maps, unless someone has changed them.
     _linear_forward = staticmethod(Linear.forward)
     _layer_with_messages = "the layer in gcnkern.pyg"
+    bias: torch.nn.Parameter | None
 
     def __init__(
         self,
@@ -40,9 +39,12 @@ class Conv(torch.nn.Module):
         # It bounds PyG's per-edge memory, of which there is none here.
         self.decomposed_layers = decomposed_layers
 
+    def _make_bias(self, size: int, wanted: bool) -> None:
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(size)) if wanted else None)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for step in MESSAGE_STEPS:
+        for step in ("message", "aggregate", "message_and_aggregate", "update"):
             if step in vars(cls):
                 raise TypeError(
                     f"{cls.__name__} defines {step}(), which these layers never call since they"

@@ -1,33 +1,24 @@
 """Reading a call's features, and multiplying them by a layer's weights."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._backend.torch_internals import bare_weights, is_any_autocast_enabled
+from gcnkern._backend.torch_internals import bare_weights
 from gcnkern._graph import reuse
 from gcnkern._ops import dense, products
+from gcnkern._ops.dense import is_autocasting
 from gcnkern._ops.fallback import moved_dim
+from gcnkern.nn._conv import Conv
 from gcnkern.nn._linear import LazyLinear, is_lazy
 
 
-class Layer(Protocol):
-    """What the layers of `gcnkern.nn` and of `gcnkern.pyg` have in common."""
-
-    flow: str
-    node_dim: int
-
-    @property
-    def _linear_forward(self) -> Callable[..., Tensor]:
-        """The `forward` of its linear maps, unless someone has changed them."""
-
-
 def read_features(
-    layer: Layer, x: Any, linears: Sequence[Any], allows_bias: bool = False
+    layer: Conv, x: Any, linears: Sequence[Any], allows_bias: bool = False
 ) -> tuple[Tensor, list[Tensor] | None]:
     """Checks `x`, sizes lazy weights, and puts the nodes at dimension -2.
 
@@ -59,24 +50,16 @@ def read_features(
     return moved_dim(x, layer.node_dim, -2), weights
 
 
-def restore_node_dim(layer: Layer, out: Tensor) -> Tensor:
+def restore_node_dim(layer: Conv, out: Tensor) -> Tensor:
     return out if layer.node_dim in (-2, out.dim() - 2) else moved_dim(out, -2, layer.node_dim)
 
 
 def _check_against_weight(x: Tensor, weight: Tensor) -> None:
-    if x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"x has {x.shape[-1]} features (shape {list(x.shape)}) but in_channels is"
-            f" {weight.shape[1]}"
-        )
+    _checks.check_extent(x, -1, "features", "in_channels is", weight.shape[1])
     if x.device != weight.device:
         raise ValueError(f"x is on {x.device} but the layer is on {weight.device}")
     if x.dtype is not weight.dtype and not is_autocasting(x):
         raise TypeError(f"x is {x.dtype} but the layer's weights are {weight.dtype}")
-
-
-def is_autocasting(x: Tensor) -> bool:
-    return is_any_autocast_enabled() and not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def autocast_dtype(x: Tensor, *operands: Tensor | None) -> torch.dtype:

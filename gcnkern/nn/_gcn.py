@@ -1,13 +1,13 @@
 """Kipf and Welling's graph convolution."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._graph import operators
-from gcnkern._graph.formula import LoopRule
+from gcnkern._graph.differentiable import LoopRule
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
@@ -15,20 +15,12 @@ from gcnkern._ops.convolution import convolve, sum_of_terms
 from gcnkern._ops.dense import is_plain_bias, may_overflow
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
-from gcnkern.nn._cached import CachedGraph
-from gcnkern.nn._conv import Conv
-from gcnkern.nn._edges import Form, read_graph
+from gcnkern.nn._cached import CachedConv
+from gcnkern.nn._edges import read_graph
 from gcnkern.nn._linear import make_linear
 
-# What PyG does with a node's own self-loops.
-_LOOPS: dict[Form, LoopRule] = {
-    Form.EDGES: "keep",
-    Form.MATRIX: "add",
-    Form.TORCH_SPARSE: "replace",
-}
 
-
-class GCNConv(Conv, CachedGraph):
+class GCNConv(CachedConv):
     """D^-1/2 (A + I) D^-1/2 x W + bias, with the arguments and results of PyG's GCNConv.
 
     Args:
@@ -62,10 +54,7 @@ class GCNConv(Conv, CachedGraph):
         self.add_self_loops = normalize if add_self_loops is None else add_self_loops
         self.normalize = normalize
         self.lin = make_linear(in_channels, out_channels)
-        self.bias: torch.nn.Parameter | None
-        self.register_parameter(
-            "bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None
-        )
+        self._make_bias(out_channels, bias)
         # This draws the weights a second time, as PyG does, so that a seed gives the same model.
         self.reset_parameters()
 
@@ -96,36 +85,20 @@ class GCNConv(Conv, CachedGraph):
         return f"{type(self).__name__}({self.in_channels}, {self.out_channels})"
 
 
-class _GCNLayer(_features.Layer, Protocol):
-    improved: bool
-    cached: bool
-    add_self_loops: bool
-    normalize: bool
-    _cached_rule: LoopRule
-
-    @property
-    def lin(self) -> torch.nn.Module: ...
-    @property
-    def bias(self) -> Tensor | None: ...
-    def _cached_for(self, x: Tensor, edge_index: Any, edge_weight: Any) -> Matrix | None: ...
-    def _offer_to_cache(self, graph: Matrix, rule: LoopRule, x: Tensor) -> None: ...
-
-
 @takes_proxy
-def gcn_forward(edge_index: Any, layer: _GCNLayer, x: Tensor, edge_weight: Tensor | None) -> Tensor:
+def gcn_forward(edge_index: Any, layer: GCNConv, x: Tensor, edge_weight: Tensor | None) -> Tensor:
     linear, bias = layer.lin, layer.bias
     x, weights = _features.read_features(layer, x, (linear,))
-    graph = (
-        layer._cached_for(x, edge_index, edge_weight) if layer.cached and layer.normalize else None
-    )
+    caches = layer.cached and layer.normalize
+    graph = layer._cached_for(x, edge_index, edge_weight) if caches else None
     if graph is not None:
         operator = _propagation(layer, graph, layer._cached_rule, x)
     else:
-        graph, form = read_graph(layer, x, edge_index, edge_weight, "gcn_normalize")
-        operator = _propagation(layer, graph, _LOOPS[form], x)
-        if layer.cached and layer.normalize:
+        graph, loops = read_graph(layer, x, edge_index, edge_weight, "gcn_normalize")
+        operator = _propagation(layer, graph, loops, x)
+        if caches:
             # Only now, so that a graph that was refused does not answer later calls.
-            layer._offer_to_cache(graph, _LOOPS[form], x)
+            layer._offer_to_cache(graph, loops, x)
 
     dtype = None
     if _features.is_autocasting(x):
@@ -149,7 +122,7 @@ def gcn_forward(edge_index: Any, layer: _GCNLayer, x: Tensor, edge_weight: Tenso
     return _features.restore_node_dim(layer, out)
 
 
-def _propagation(layer: _GCNLayer, graph: Matrix, loops: LoopRule, x: Tensor) -> Operator:
+def _propagation(layer: GCNConv, graph: Matrix, loops: LoopRule, x: Tensor) -> Operator:
     dtype, reverse = accumulation_dtype(x.dtype), layer.flow != "source_to_target"
     if graph.kind is not None or not layer.normalize:
         operator = graph.operator_in(dtype)

@@ -1,6 +1,7 @@
 """The layers' weight matrices, with the names and initial values that PyG gives them."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,18 +77,12 @@ class LazyFanInLinear(LazyLinear, FanInLinear):
     cls_to_become = FanInLinear
 
 
-def make_linear(in_channels: int, out_channels: int) -> Linear:
-    in_channels = check_integer(in_channels, "in_channels", -1)
-    out_channels = check_integer(out_channels, "out_channels", 0)
-    return Linear(in_channels, out_channels) if in_channels > 0 else LazyLinear(out_channels)
-
-
-def make_fan_in_linear(in_channels: int, out_channels: int, bias: bool) -> FanInLinear:
-    in_channels = check_integer(in_channels, "in_channels", -1)
-    out_channels = check_integer(out_channels, "out_channels", 0)
-    is_sized = in_channels > 0
-    linear = FanInLinear(in_channels, out_channels) if is_sized else LazyFanInLinear(out_channels)
+def make_linear(inputs: int, outputs: int, bias: bool = False, by_fan_in: bool = False) -> Linear:
+    inputs = check_integer(inputs, "in_channels", -1)
+    outputs = check_integer(outputs, "out_channels", 0)
+    sized, lazy = (FanInLinear, LazyFanInLinear) if by_fan_in else (Linear, LazyLinear)
+    linear: Any = sized(inputs, outputs) if inputs > 0 else lazy(outputs)
     if bias:
-        linear.bias = torch.nn.Parameter(torch.zeros(out_channels))
+        linear.bias = torch.nn.Parameter(torch.zeros(outputs))
         linear._draw(linear.bias)
     return linear

@@ -12,9 +12,9 @@ from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern._ops import products
+from gcnkern._ops.dense import is_autocasting
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern, build_pattern
-from gcnkern.nn._features import is_autocasting
 from gcnkern.nn._structured import Structured
 
 

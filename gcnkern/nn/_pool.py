@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._graph.matrix import ones_on
 from gcnkern._ops import reductions
-from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern, build_pattern
 from gcnkern.nn._structured import Structured
 
@@ -51,17 +51,13 @@ class GraphPool(Structured):
             membership = self._pattern_for(x)
         else:
             raise ValueError("GraphPool needs clusters, either when it is built or in the call")
-        if x.shape[-2] != membership.shape[1]:
-            raise ValueError(
-                f"x has {x.shape[-2]} nodes (shape {list(x.shape)}) but clusters has"
-                f" {membership.shape[1]}"
-            )
-        ones = torch.ones_like(membership.by_row.order, dtype=accumulation_dtype(x.dtype))
-        return reductions.reduce(Operator(membership, ones, None, ones, ones), x, self.reduce)
+        _checks.check_extent(x, -2, "nodes", "clusters has", membership.shape[1])
+        return reductions.reduce(ones_on(membership, accumulation_dtype(x.dtype)), x, self.reduce)
 
     def _prepare(self, structure: Tensor, name: str) -> Pattern:
         _check_clusters(structure, name)
-        return _membership(structure, _count_of(structure), name)
+        count = _checks.count_of(structure, f"the number of clusters in {name}")
+        return _membership(structure, count, name)
 
     def _prepare_unread(self, structure: Tensor, name: str) -> Pattern:
         # An edit that empties the last cluster fails the check of range, as one that adds does.
@@ -82,7 +78,7 @@ class GraphPool(Structured):
         pattern = state.pop("_prepared", None)
         super().__setstate__(state)
         if "_count" not in state and self.clusters is not None:
-            self._count = pattern.shape[0] if pattern else _count_of(self.clusters)
+            self._count = (pattern or self._prepare(self.clusters, "clusters")).shape[0]
 
     def extra_repr(self) -> str:
         if self.clusters is None:
@@ -90,22 +86,15 @@ class GraphPool(Structured):
         return f"{len(self.clusters)} nodes -> {self._count} clusters, reduce={self.reduce!r}"
 
 
-def _count_of(clusters: Tensor) -> int:
-    return max(int(clusters.max()) + 1, 0) if clusters.shape[0] else 0
-
-
 def _membership(clusters: Tensor, count: int, name: str) -> Pattern:
     """Clusters x nodes, with each node's entry in node order."""
-    _checks.check_size(count, f"the number of clusters in {name}")
     nodes = clusters.shape[0]
     every_node = torch.arange(nodes, dtype=clusters.dtype, device=clusters.device)
     return build_pattern((every_node, clusters), (count, nodes), name)
 
 
 def _check_clusters(clusters: Any, name: str) -> None:
-    _checks.check_tensor(clusters, name)
-    if clusters.dtype not in _checks.INDEX_DTYPES:
-        raise TypeError(f"{name} must be int32 or int64, got {clusters.dtype}")
+    _checks.check_indices(clusters, name)
     if clusters.dim() != 1:
         raise ValueError(f"{name} must have shape [nodes], got {list(clusters.shape)}")
     if clusters.is_meta:

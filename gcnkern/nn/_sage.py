@@ -5,14 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import bare_weights
+from gcnkern._checks import check_integer
+from gcnkern._graph import reuse
+from gcnkern._graph.differentiable import edge_factors
 from gcnkern._graph.graph import Graph
+from gcnkern._graph.matrix import Matrix
 from gcnkern._ops import dense, products, reductions
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
 from gcnkern.nn._conv import Conv
-from gcnkern.nn._linear import make_fan_in_linear
-from gcnkern.nn._sage_operator import sage_operator
+from gcnkern.nn._edges import read_graph
+from gcnkern.nn._linear import make_linear
 
 _AGGREGATIONS = ("mean", "sum", "add", "max", "min")
 
@@ -63,10 +68,10 @@ class SAGEConv(Conv):
         if project:
             if source_channels in (-1, 0):
                 raise ValueError(f"project=True needs a known width, got in_channels={in_channels}")
-            self.lin = make_fan_in_linear(source_channels, source_channels, bias=True)
-        self.lin_l = make_fan_in_linear(source_channels, out_channels, bias)
+            self.lin = make_linear(source_channels, source_channels, True, by_fan_in=True)
+        self.lin_l = make_linear(source_channels, out_channels, bias, by_fan_in=True)
         if root_weight:
-            self.lin_r = make_fan_in_linear(target_channels, out_channels, bias=False)
+            self.lin_r = make_linear(target_channels, out_channels, by_fan_in=True)
         # This draws the weights a second time, as PyG does, so that a seed gives the same model.
         self.reset_parameters()
 
@@ -102,7 +107,7 @@ class SAGEConv(Conv):
         if self.root_weight and target is not None:
             root, _ = _features.read_features(self, target, [self.lin_r], allows_bias=True)
 
-        operator = sage_operator(self, (source, target), sent, edge_index, size, self.aggr)
+        operator = _operator(self, (source, target), sent, edge_index, size)
         if root is not None and root.shape[-2] != operator.pattern.shape[0]:
             raise ValueError(
                 f"the target features have {root.shape[-2]} nodes (shape {list(root.shape)}) but"
@@ -167,3 +172,80 @@ def _as_pair(value: Any, name: str) -> tuple[Any, Any]:
     if len(value) != 2:
         raise ValueError(f"{name} must be one item or (source, target), got {len(value)} items")
     return value[0], value[1]
+
+
+def _operator(
+    layer: SAGEConv, pair: tuple[Any, Any], sent: Tensor, edge_index: Any, size: Any
+) -> Operator:
+    graph, dtype = _read_graph(layer, pair, sent, edge_index, size), accumulation_dtype(sent.dtype)
+    is_coo = isinstance(edge_index, Tensor) and edge_index.layout is torch.sparse_coo
+    if is_coo and not edge_index.is_coalesced():
+        if layer.aggr == "mean":
+            return graph.derive(_counting_duplicates_once, dtype)
+        if layer.aggr in ("max", "min"):  # duplicates are one entry; their indices are now checked
+            graph = _read_graph(layer, pair, sent, edge_index.coalesce(), size)
+    operator = graph.operator_in(dtype)
+    return operator if layer.flow == "source_to_target" else operator.t()
+
+
+def _read_graph(
+    layer: SAGEConv, pair: tuple[Any, Any], sent: Tensor, edge_index: Any, size: Any
+) -> Matrix:
+    sizes = _read_size(size)
+    if isinstance(edge_index, Tensor) and edge_index.layout is torch.strided:
+        if size is None and hasattr(edge_index, "num_rows"):  # PyG's EdgeIndex may know its size
+            sizes = list(edge_index.sparse_size())  # type: ignore[attr-defined]
+        _, targets = (_count_nodes(layer, pair[end], sizes[end], end) for end in (0, 1))
+        sources = sent.shape[-2]
+        graph = reuse.of_edges(edge_index, (sources if targets is None else targets, sources))
+    else:
+        graph, _ = read_graph(layer, sent, edge_index, None, None, applies=False)
+        targets, sources = graph.pattern.shape
+        if sizes[0] not in (None, sources) or sizes[1] not in (None, targets):
+            raise ValueError(
+                f"size is {size}, but the graph has {sources} source and {targets} target nodes"
+            )
+    rows, columns = graph.pattern.shape
+    if layer.flow != "source_to_target" and rows != columns:
+        raise ValueError(
+            f"flow={layer.flow!r} needs as many source as target nodes, got {columns} and"
+            f" {rows}; reverse the edges instead"
+        )
+    graph.check_applies_to(sent)
+    return graph
+
+
+def _read_size(size: Any) -> list[int | None]:
+    if size is None:
+        return [None, None]
+    if not isinstance(size, (tuple, list)) or len(size) != 2:
+        found = f"a tensor of shape {list(size.shape)}" if isinstance(size, Tensor) else repr(size)
+        raise TypeError(f"size must be a pair (source nodes, target nodes), got {found}")
+    return [None if count is None else check_integer(count, "each size", 0) for count in size]
+
+
+def _count_nodes(layer: SAGEConv, x: Any, size: int | None, end: int) -> int | None:
+    if x is None:
+        return size
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x[{end}] must be a torch.Tensor or None, got {type(x).__name__}")
+    if x.dim() < 2:
+        raise ValueError(f"x[{end}] must have shape [..., nodes, features], got {list(x.shape)}")
+    nodes = x.shape[layer.node_dim]
+    if size is not None and size != nodes:
+        raise ValueError(
+            f"size[{end}] is {size}, but the {('source', 'target')[end]} features have {nodes}"
+            f" nodes (shape {list(x.shape)})"
+        )
+    return nodes
+
+
+def _counting_duplicates_once(graph: Matrix, dtype: torch.dtype) -> Operator:
+    """The mean divides by a row's entries, but the duplicates in a COO matrix are one entry."""
+    pattern, weight, _, _, _ = graph.operator_in(dtype)
+    rows, columns = (index.long() for index in pattern.edges())
+    places, order = (rows * pattern.shape[1] + columns).sort()
+    is_new = places.diff(prepend=places[:1] - 1) != 0
+    distinct = rows.new_zeros(pattern.shape[0]).index_add(0, rows[order], is_new.long())
+    excess = pattern.by_row.offsets.diff().to(dtype) / distinct.clamp(min=1)
+    return Operator(pattern, weight * edge_factors(pattern, excess))

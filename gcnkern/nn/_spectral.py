@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._checks import check_device, check_integer
+from gcnkern._checks import check_device, check_extent, check_integer
 from gcnkern.spectral._filters import FourierBasis, project
 
 
@@ -76,11 +76,7 @@ class SpectralConv(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self.basis._check_applies_to(x, 0)
         check_device(x, "x", self.weight, "the layer's weight")
-        if x.shape[-1] != self.in_channels:
-            raise ValueError(
-                f"x has {x.shape[-1]} features (shape {list(x.shape)}) but in_channels is"
-                f" {self.in_channels}"
-            )
+        check_extent(x, -1, "features", "in_channels is", self.in_channels)
         vectors, multipliers = self.basis.eigenvectors, self.weight.to(accumulation_dtype(x.dtype))
         if self.spline is not None:
             multipliers = project(self.spline, multipliers, "fq,qio->fio")

@@ -75,11 +75,8 @@ class FourierBasis(torch.nn.Module):
     def _check_applies_to(self, x: Tensor, axis: int) -> None:
         _checks.check_features(x)
         _checks.check_device(x, "x", self.eigenvectors, "the basis")
-        if x.shape[-2] != self.eigenvectors.shape[axis]:
-            raise ValueError(
-                f"x has {x.shape[-2]} {('nodes', 'frequencies')[axis]} (shape {list(x.shape)}) but"
-                f" the basis has {self.eigenvectors.shape[axis]}"
-            )
+        what = ("nodes", "frequencies")[axis]
+        _checks.check_extent(x, -2, what, "the basis has", self.eigenvectors.shape[axis])
 
 
 def chebyshev_coefficients(

@@ -12,7 +12,7 @@ import torch
 import gcnkern
 from gcnkern import ChebConv, GCNConv, Graph
 from gcnkern._backend import kernels as _kernels
-from gcnkern._graph.formula import Formula
+from gcnkern._graph.differentiable import Formula
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* is in beta state")
 

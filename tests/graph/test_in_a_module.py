@@ -211,7 +211,8 @@ def test_a_column_of_weights_holds_no_autograd_node():
     """One from before a CUDA graph's capture would tie the capture to another stream."""
     weight = torch.rand(EDGES, 1, requires_grad=True)
     graph, x = Graph.from_edge_index(loopless_edges(), weight, 9), torch.randn(9, 3)
-    first, second = (gcnkern.spmm(graph, x).grad_fn.next_functions for _ in range(2))
+    results = [gcnkern.spmm(graph, x) for _ in range(2)]
+    first, second = (result.grad_fn.next_functions for result in results)
     assert not {node for node, _ in first if node} & {node for node, _ in second}
     twin, own = copy.deepcopy((graph, weight))
     assert torch.autograd.grad(gcnkern.spmm(twin, x).sum(), own)[0].shape == (EDGES, 1)

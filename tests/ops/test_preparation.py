@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from gcnkern._graph import differentiable, operators
-from gcnkern._graph.formula import Formula
+from gcnkern._graph.differentiable import Formula
 from gcnkern._ops.pattern import prepare
 
 FORMULAS = [Formula("gcn", loops, 2.0) for loops in ("keep", "add", "replace", "none")] + [

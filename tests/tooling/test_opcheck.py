@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from gcnkern import Graph
 from gcnkern._backend import devices, selection
-from gcnkern._graph.formula import Formula
+from gcnkern._graph.differentiable import Formula
 from gcnkern._graph.graph import matrix_of
 from gcnkern._ops import dense
 from gcnkern._ops.define import Operation
