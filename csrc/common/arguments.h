@@ -2,12 +2,14 @@
 // Index contents are not checked here: a Graph validates them once, when it is built.
 #pragma once
 
+#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
 #include <limits>
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "common/params.h"
@@ -17,6 +19,8 @@ namespace gcnkern {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using Tensors = std::vector<Tensor>;
+using Library = torch::stable::detail::StableLibrary;
 using Shape = std::vector<int64_t>;
 
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
@@ -68,12 +72,12 @@ inline std::optional<Dense> strided_view(const Tensor& tensor, int64_t first) {
   return Dense{const_cast<void*>(tensor.const_data_ptr()), batch_stride, strides[dims - 2]};
 }
 
-// The state of one op call: its device, and the temporaries that must outlive its kernels.
+// The state of one op call: its back end, and the temporaries that must outlive its kernels.
 template <typename Backend>
 class Arguments final : public Workspace {
  public:
   explicit Arguments(const Tensor& anchor)
-      : type_(anchor.scalar_type()), device_(device_of(anchor)) {}
+      : backend(anchor), type_(anchor.scalar_type()), device_(device_of(anchor)) {}
 
   ScalarType accumulation_type() const {
     return type_ == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
@@ -147,6 +151,14 @@ class Arguments final : public Workspace {
             weights(diagonal, "diagonal", csr.rows)};
   }
 
+  Operator square(const Tensor& offsets, const Tensor& columns, const Tensor& plan,
+                  const Tensor& values, const OptionalTensor& diagonal, const Tensor& x) {
+    const Csr pattern = csr(offsets, columns, plan, x.size(x.dim() - 2));
+    STD_TORCH_CHECK(pattern.rows == pattern.cols, "gcnkern: the operator has ", pattern.rows,
+                    " rows but the features have ", pattern.cols);
+    return sparse(pattern, values, diagonal);
+  }
+
   // `tensor` itself if the kernels can walk it from dimension `first` on, else a packed copy.
   Tensor walkable(const Tensor& tensor, int64_t first) {
     return strided_view(tensor, first) ? tensor : packed(tensor);
@@ -167,6 +179,8 @@ class Arguments final : public Workspace {
   Dense dense(const OptionalTensor& tensor, const char* name, const Shape& shape) {
     return tensor ? dense(*tensor, name, shape, type_) : Dense{};
   }
+
+  const Backend backend;
 
  private:
   static std::pair<int32_t, int32_t> device_of(const Tensor& tensor) {

@@ -39,8 +39,7 @@ struct Ordered {
 
 // The pattern is square. All numbers are double if `wide`, and otherwise float.
 struct Normalization {
-  Ordered by_row;
-  Ordered by_column;   // null offsets if absent, which on a GPU needs degrees by row
+  Ordered sides[2];    // by row and by column. With degrees by row, the second may be absent
   const void* weight;  // [entries] in the edge list's order, or null for ones
   void* values;        // [entries] the output in that order
   void* diagonal;      // [rows] the output, or null where it is known to be zero

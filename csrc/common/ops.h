@@ -1,15 +1,9 @@
 // The native ops, written once for any back end. Their schemas are in gcnkern/_backend/kernels.py.
 //
-// A Backend is constructed from a tensor on its device, lives for one call, and offers:
-//   static void on_allocation(void* data, int64_t bytes);
-//   void spmm(const Operator&, const Signals&, const Step&, Workspace&);
-//   void recurrence(const Operator&, const Signals&, const Recurrence&, Workspace&);
-//   void walk(const Walk&, const Signals&, Workspace&);
-// None is called for an empty output, or with no features. A pattern may have no entries or
-// columns.
+// A Backend is constructed from a tensor on its device, and lives for one call. It offers
+// on_allocation(data, bytes) and the methods of cpu/engine.h. A pattern may have no entries, rows
+// or columns, but no product, recurrence or walk is called for an empty output or with no features.
 #pragma once
-
-#include <torch/csrc/stable/library.h>
 
 #include "common/arguments.h"
 #include "common/recurrence.h"
@@ -40,21 +34,16 @@ struct Ops {
   static Tensor basis(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
                       OptionalTensor diagonal, Tensor x, int64_t terms, bool interleaved) {
     const Signals signals = signals_of(x);
-    Backend backend(x);
     Arguments<Backend> args(x);
-    const Operator op = square(args, offsets, columns, plan, values, diagonal, x, terms);
+    const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
     Shape shape = shape_of(x);
-    shape.insert(interleaved ? shape.end() - 1 : shape.begin(), terms);
+    shape.insert(interleaved ? shape.end() - 1 : shape.begin(), checked(terms));
     Tensor y = args.empty(shape);
     const int64_t row_stride = interleaved ? terms * signals.width : signals.width;
-    const Recurrence recurrence{Form::kBasis,
-                                terms,
-                                args.dense(x),
-                                {y.mutable_data_ptr(), op.csr.rows * row_stride, row_stride},
-                                interleaved ? signals.width : x.numel(),
-                                nullptr,
-                                nullptr};
-    if (y.numel() > 0) backend.recurrence(op, signals, recurrence, args);
+    const Dense output{y.mutable_data_ptr(), op.csr.rows * row_stride, row_stride};
+    const int64_t term_stride = interleaved ? signals.width : x.numel();
+    const Recurrence recurrence{Form::kBasis, terms, args.dense(x), output, term_stride};
+    if (y.numel() > 0) args.backend.recurrence(op, signals, recurrence, args);
     return y;
   }
 
@@ -62,12 +51,11 @@ struct Ops {
   static Tensor filter(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
                        OptionalTensor diagonal, Tensor x, Tensor coefficients, bool monomial) {
     const Signals signals = signals_of(x);
-    Backend backend(x);
     Arguments<Backend> args(x);
     Tensor y = args.empty(shape_of(x));
     const Recurrence recurrence = filter_of(args, x, y, coefficients, monomial);
-    const Operator op = square(args, offsets, columns, plan, values, diagonal, x, recurrence.terms);
-    if (y.numel() > 0) backend.recurrence(op, signals, recurrence, args);
+    const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
+    if (y.numel() > 0) args.backend.recurrence(op, signals, recurrence, args);
     return y;
   }
 
@@ -76,17 +64,16 @@ struct Ops {
                                             Tensor values, OptionalTensor diagonal, Tensor x,
                                             Tensor partner, Tensor coefficients, bool monomial) {
     const Signals signals = signals_of(x);
-    Backend backend(x);
     Arguments<Backend> args(x);
     Tensor y = args.empty(shape_of(x));
     Recurrence recurrence = filter_of(args, x, y, coefficients, monomial);
-    const Operator op = square(args, offsets, columns, plan, values, diagonal, x, recurrence.terms);
+    const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
     Tensor dots = args.empty(shape_of(coefficients), args.accumulation_type());
     recurrence.form = Form::kAdjoint;
     recurrence.partner = args.dense(partner, "partner", shape_of(x));
     recurrence.dots = dots.mutable_data_ptr();
     if (y.numel() > 0) {
-      backend.recurrence(op, signals, recurrence, args);
+      args.backend.recurrence(op, signals, recurrence, args);
     } else {
       torch::stable::zero_(dots);
     }
@@ -97,11 +84,10 @@ struct Ops {
   static Tensor clenshaw(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
                          OptionalTensor diagonal, Tensor z, OptionalTensor bias) {
     const Signals signals = signals_of(z, 1);
-    Backend backend(z);
     Arguments<Backend> args(z);
     Shape shape = shape_of(z);
-    const int64_t terms = shape[0];
-    const Operator op = square(args, offsets, columns, plan, values, diagonal, z, terms);
+    const int64_t terms = checked(shape[0]);
+    const Operator op = args.square(offsets, columns, plan, values, diagonal, z);
     shape.erase(shape.begin());
     Tensor y = args.empty(shape);
     const void* bias_data = args.weights(bias, "bias", signals.width);
@@ -110,11 +96,11 @@ struct Ops {
     const Recurrence recurrence{Form::kClenshaw, terms,           *strided_view(input, 1),
                                 args.dense(y),   input.stride(0), nullptr,
                                 bias_data};
-    backend.recurrence(op, signals, recurrence, args);
+    args.backend.recurrence(op, signals, recurrence, args);
     return y;
   }
 
-  static void register_all(torch::stable::detail::StableLibrary& library) {
+  static void register_all(Library& library) {
     library.impl("csr_spmm", TORCH_BOX(&spmm));
     library.impl("csr_spmm_into", TORCH_BOX(&spmm_into));
     library.impl("csr_basis", TORCH_BOX(&basis));
@@ -132,23 +118,17 @@ struct Ops {
                         const OptionalTensor& q, const OptionalTensor& bias, double alpha,
                         double beta, double gamma, bool mean) {
     const Signals signals = signals_of(x);
-    Backend backend(x);
     Arguments<Backend> args(x);
     Shape shape = shape_of(x);
     int64_t& nodes = shape[shape.size() - 2];
     const Operator op = args.sparse(args.csr(offsets, columns, plan, nodes), values, diagonal);
     nodes = op.csr.rows;
     Tensor y = out ? *out : args.empty(shape);
-    const Step step{args.dense(x),
-                    args.dense(p, "p", shape),
-                    args.dense(q, "q", shape),
-                    out ? args.dense(out, "y", shape) : args.dense(y),
-                    {alpha, nullptr},
-                    {beta, nullptr},
-                    {gamma, nullptr},
-                    args.weights(bias, "bias", signals.width),
-                    mean};
-    if (y.numel() > 0) backend.spmm(op, signals, step, args);
+    const Dense output = out ? args.dense(out, "y", shape) : args.dense(y);
+    const Dense first = args.dense(p, "p", shape), second = args.dense(q, "q", shape);
+    const void* shift = args.weights(bias, "bias", signals.width);
+    const Step step{args.dense(x), first, second, output, {alpha}, {beta}, {gamma}, shift, mean};
+    if (y.numel() > 0) args.backend.spmm(op, signals, step, args);
     return y;
   }
 
@@ -160,18 +140,13 @@ struct Ops {
                     "gcnkern: coefficients must be a vector, or have ", width, " columns");
     const void* data = args.contiguous(coefficients, "coefficients", args.accumulation_type());
     const bool per_column = shape.size() == 2 && width > 1;
-    return {Form::kFilter, shape[0], args.dense(x), args.dense(y), 0,
-            data,          nullptr,  monomial,      per_column};
+    return {Form::kFilter, checked(shape[0]), args.dense(x), args.dense(y), 0,
+            data,          nullptr,           monomial,      per_column};
   }
 
-  static Operator square(Arguments<Backend>& args, const Tensor& offsets, const Tensor& columns,
-                         const Tensor& plan, const Tensor& values, const OptionalTensor& diagonal,
-                         const Tensor& x, int64_t terms) {
-    const Csr csr = args.csr(offsets, columns, plan, x.size(x.dim() - 2));
-    STD_TORCH_CHECK(csr.rows == csr.cols, "gcnkern: the operator has ", csr.rows,
-                    " rows but the features have ", csr.cols);
+  static int64_t checked(int64_t terms) {
     STD_TORCH_CHECK(terms >= 2, "gcnkern: a recurrence needs at least 2 terms, got ", terms);
-    return args.sparse(csr, values, diagonal);
+    return terms;
   }
 };
 

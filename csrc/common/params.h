@@ -25,6 +25,17 @@ GCNKERN_INLINE constexpr int64_t accumulator_size(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? 8 : 4;
 }
 
+GCNKERN_INLINE constexpr int64_t ceil_div(int64_t count, int64_t size) {
+  return (count + size - 1) / size;
+}
+
+// Calls body with an unsigned integer of that many bytes.
+template <typename Body>
+void with_word(int64_t bytes, const Body& body) {
+  if (bytes <= 2) return bytes == 1 ? body(uint8_t{}) : body(uint16_t{});
+  bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
+}
+
 // A sparsity pattern. Columns may repeat within a row and need not be sorted.
 struct Csr {
   const int32_t* offsets;  // [rows + 1]
@@ -66,7 +77,7 @@ GCNKERN_INLINE Dense advanced(Dense dense, int64_t elements, Dtype dtype) {
 // constant * *factor. The factor lies in device memory, so a learned one needs no host read.
 struct Scalar {
   double constant;
-  const void* factor;  // null means 1
+  const void* factor = nullptr;  // null means 1
 };
 
 template <typename Acc>

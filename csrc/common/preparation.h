@@ -2,29 +2,22 @@
 // by row and by column, and the plan of long rows. No torch, no CUDA headers.
 #pragma once
 
+#include <functional>
+
 #include "common/params.h"
 
 namespace gcnkern {
 
-// Gives the back end an output whose size it alone knows.
-class PlanOutput {
- public:
-  // Called at most once. Otherwise the plan is empty.
-  virtual int32_t* allocate(int64_t words) = 0;
-
- protected:
-  ~PlanOutput() = default;
-};
-
 // One direction of the sorted list: entries by key, those of one key in the list's order.
 struct Side {
-  const void* keys;    // [entries], not yet checked
-  const void* others;  // [entries] the edges' other ends, not yet checked
-  int64_t rows;        // the number of keys
-  int32_t* offsets;    // [rows + 1], or null if this side is not wanted
-  int32_t* columns;    // [entries]
-  int32_t* order;      // [entries] each entry's place in the edge list
-  PlanOutput* plan;
+  const void* keys;            // [entries], not yet checked
+  const void* others;          // [entries] the edges' other ends, not yet checked
+  int64_t rows;                // the number of keys
+  int32_t* offsets = nullptr;  // [rows + 1], or null if this side is not wanted
+  int32_t* columns = nullptr;  // [entries]
+  int32_t* order = nullptr;    // [entries] each entry's place in the edge list
+  // Called at most once, as only the back end knows the size. Otherwise the plan is empty.
+  std::function<int32_t*(int64_t words)> allocate_plan = nullptr;
 };
 
 struct Preparation {
@@ -50,13 +43,6 @@ struct Comparison {
   GCNKERN_INLINE const Word& at(int matrix, int64_t line, int64_t index) const {
     return static_cast<const Word*>(
         data[matrix])[line * line_stride[matrix] + index * stride[matrix]];
-  }
-
-  // Calls body with an unsigned integer as wide as an element.
-  template <typename Body>
-  auto with_word(const Body& body) const {
-    if (element_bytes <= 2) return element_bytes == 1 ? body(uint8_t{}) : body(uint16_t{});
-    return element_bytes == 4 ? body(uint32_t{}) : body(uint64_t{});
   }
 };
 

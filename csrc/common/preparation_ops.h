@@ -1,15 +1,8 @@
-// The ops that prepare a graph, written once for any back end. Beside what ops.h asks, it offers:
-//   Findings prepare(const Preparation&, Workspace&);
-//   void normalize(const Normalization&, Workspace&);
-//   bool same(const Comparison&, Workspace&);
-// The first two may get a pattern with no entries or no rows.
+// The ops that prepare a graph, written once for any back end that common/ops.h describes.
 #pragma once
-
-#include <torch/csrc/stable/library.h>
 
 #include <string>
 #include <string_view>
-#include <tuple>
 
 #include "common/arguments.h"
 #include "common/normalization.h"
@@ -19,8 +12,6 @@ namespace gcnkern {
 
 template <typename Backend>
 struct PreparationOps {
-  using Tensors = std::vector<Tensor>;
-
   // Offsets, columns, plan and order by row, and if it `transposes` by column; then the findings.
   static std::tuple<Tensors, bool, bool> prepare(Tensor edge_rows, Tensor edge_columns,
                                                  int64_t rows, int64_t columns, bool transposes,
@@ -33,24 +24,34 @@ struct PreparationOps {
                     "gcnkern: ", rows, " rows, ", columns, " columns and ", entries,
                     " entries do not fit 32-bit indices");
     STD_TORCH_CHECK(waits || !trims, "gcnkern: trimming a plan needs a wait");
-    Backend backend(edge_rows);
     Arguments<Backend> args(edge_rows);
     const void* row_data = args.vector(edge_rows, "edge_rows", type, entries);
     const void* column_data = args.vector(edge_columns, "edge_columns", type, entries);
-    SideTensors by_row(args), by_column(args);
-    Preparation work{{row_data, column_data, rows, nullptr, nullptr, nullptr, nullptr},
-                     {column_data, row_data, columns, nullptr, nullptr, nullptr, nullptr},
+    Preparation work{{row_data, column_data, rows},
+                     {column_data, row_data, columns},
                      type == ScalarType::Long,
                      entries,
                      trims,
                      waits};
-    by_row.allocate_for(work.by_row, entries);
-    if (transposes) by_column.allocate_for(work.by_column, entries);
-    const Findings findings = backend.prepare(work, args);
+    OptionalTensor made[8];
+    const auto make = [&](int at, int64_t size) {
+      made[at] = args.empty({size}, ScalarType::Int);
+      return static_cast<int32_t*>(made[at]->mutable_data_ptr());
+    };
+    const int count = transposes ? 8 : 4;
+    for (int first = 0; first < count; first += 4) {
+      Side& side = first == 0 ? work.by_row : work.by_column;
+      side.offsets = make(first, side.rows + 1);
+      side.columns = make(first + 1, entries);
+      side.allocate_plan = [&make, first](int64_t words) { return make(first + 2, words); };
+      side.order = make(first + 3, entries);
+    }
+    const Findings findings = args.backend.prepare(work, args);
     Tensors pattern;
     pattern.reserve(8);
-    by_row.append_to(pattern);
-    if (transposes) by_column.append_to(pattern);
+    for (int at = 0; at < count; ++at) {
+      pattern.push_back(made[at] ? *made[at] : args.empty({0}, ScalarType::Int));
+    }
     return {pattern, findings.in_range, findings.has_loops};
   }
 
@@ -61,7 +62,6 @@ struct PreparationOps {
                            std::string bound, double lambda_max) {
     STD_TORCH_CHECK(pattern.size() == 4 || pattern.size() == 8,
                     "gcnkern: a pattern has 4 or 8 tensors, got ", pattern.size());
-    Backend backend(pattern[0]);
     Arguments<Backend> args(pattern[0]);
     const ScalarType type = wide ? ScalarType::Double : ScalarType::Float;
     const int64_t rows = pattern[0].numel() - 1, entries = pattern[1].numel();
@@ -92,10 +92,10 @@ struct PreparationOps {
                                                   !(by_column && work.bound == Bound::kGershgorin),
                     "gcnkern: these options do not suit the kind ", kind);
     work.values = output(entries);
-    work.by_row = ordered(0);
-    if (pattern.size() == 8) work.by_column = ordered(4);
+    work.sides[0] = ordered(0);
+    if (pattern.size() == 8) work.sides[1] = ordered(4);
     if (!has_zero_diagonal(work)) work.diagonal = output(rows);
-    backend.normalize(work, args);
+    args.backend.normalize(work, args);
     return outputs;
   }
 
@@ -106,13 +106,12 @@ struct PreparationOps {
     const int64_t elements = first.numel(), element_bytes = first.element_size();
     if (elements == 0) return true;
     STD_TORCH_CHECK(element_bytes <= 8, "gcnkern: cannot compare elements of type ", type);
-    Backend backend(second);
     Arguments<Backend> args(second);
     Comparison work{
         {args.contiguous(first, "first", type)}, {}, {1, 1}, 1, elements, element_bytes};
     if (second.is_contiguous() || second.dim() > 2) {
       work.data[1] = args.contiguous(second, "second", type);
-      return backend.same(work, args);
+      return args.backend.same(work, args);
     }
     const int64_t along = second.size(0) < elements / second.size(0),
                   across = second.dim() - 1 - along;
@@ -123,44 +122,16 @@ struct PreparationOps {
     work.line_stride[0] = along ? work.length : 1;
     work.stride[1] = second.stride(along);
     work.line_stride[1] = second.stride(across);
-    return backend.same(work, args);
+    return args.backend.same(work, args);
   }
 
-  static void register_all(torch::stable::detail::StableLibrary& library) {
+  static void register_all(Library& library) {
     library.impl("csr_prepare", TORCH_BOX(&prepare));
     library.impl("csr_normalize", TORCH_BOX(&normalize));
     library.impl("same_bits", TORCH_BOX(&same));
   }
 
  private:
-  class SideTensors final : public PlanOutput {
-   public:
-    explicit SideTensors(const Arguments<Backend>& args) : args_(args) {}
-
-    void allocate_for(Side& side, int64_t entries) {
-      side.offsets = fill(offsets_, side.rows + 1);
-      side.columns = fill(columns_, entries);
-      side.order = fill(order_, entries);
-      side.plan = this;
-    }
-
-    int32_t* allocate(int64_t words) override { return fill(plan_, words); }
-
-    void append_to(Tensors& pattern) {
-      if (!plan_) allocate(0);
-      pattern.insert(pattern.end(), {*offsets_, *columns_, *plan_, *order_});
-    }
-
-   private:
-    int32_t* fill(OptionalTensor& tensor, int64_t size) {
-      return static_cast<int32_t*>(
-          tensor.emplace(args_.empty({size}, ScalarType::Int)).mutable_data_ptr());
-    }
-
-    const Arguments<Backend>& args_;
-    OptionalTensor offsets_, columns_, plan_, order_;
-  };
-
   // `names` are in the order of the enum.
   template <typename Enum>
   static Enum choice(const std::string& name, const char* argument,

@@ -20,22 +20,27 @@ struct Recurrence {
   int64_t terms;  // at least 2
   Dense input;
   Dense output;
-  int64_t term_stride;       // between the terms of kBasis's output or kClenshaw's input; else 0
-  const void* coefficients;  // [terms], kFilter and kAdjoint only
-  const void* bias;          // [width] or null, kClenshaw only
+  int64_t term_stride;  // between the terms of kBasis's output or kClenshaw's input; else 0
+  const void* coefficients = nullptr;  // [terms], kFilter and kAdjoint only
+  const void* bias = nullptr;          // [width] or null, kClenshaw only
   bool monomial = false;
   bool per_column = false;  // the coefficients and the dots are [terms, width]
   Dense partner{};          // kAdjoint only
   void* dots = nullptr;     // [terms] in the accumulation type, kAdjoint only
 };
 
-// Operands of the input's shape, of which a recurrence needs the first scratch_count().
+// Operands of the input's shape, where the recurrence needs them.
 struct Scratch {
   Dense odd, even;
 };
 
-GCNKERN_INLINE int scratch_count(const Recurrence& r) {
-  return r.form == Form::kBasis ? 0 : (r.form == Form::kAdjoint) + (r.terms > 2);
+inline Scratch allocate_scratch(const Recurrence& r, int64_t rows, const Signals& signals,
+                                Workspace& workspace) {
+  const int count = r.form == Form::kBasis ? 0 : (r.form == Form::kAdjoint) + (r.terms > 2);
+  const int64_t elements = rows * signals.width,
+                bytes = signals.batch * elements * element_size(signals.dtype);
+  const auto buffer = [&] { return Dense{workspace.allocate(bytes), elements, signals.width}; };
+  return {count > 0 ? buffer() : Dense{}, count > 1 ? buffer() : Dense{}};
 }
 
 // The factor on L P_{k-1} in P_k.

@@ -2,8 +2,6 @@
 // Winners are only compared, so no value of theirs can lead to a bad address.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-
 #include "common/arguments.h"
 #include "common/operations.h"
 
@@ -14,8 +12,7 @@ class WalkOp {
  public:
   static void run(StableIValue* stack, uint64_t arguments, uint64_t results) {
     using torch::stable::detail::from, torch::stable::detail::to;
-    constexpr size_t kTensors = 4 + kInputs,
-                     kSettings = !std::is_invocable_v<decltype(Op::setting)>;
+    constexpr size_t kSettings = !std::is_invocable_v<decltype(Op::setting)>;
     STD_TORCH_CHECK(arguments == kTensors + kSettings + (kOutputs > 1) && results == kOutputs,
                     "gcnkern: the schema of ", Op::kName, " does not fit its operands");
     std::vector<Tensor> tensors;
@@ -25,16 +22,12 @@ class WalkOp {
 
     const Tensor& anchor = tensors[4 + anchor_index()];
     const Signals signals = signals_of(anchor);
-    Backend backend(anchor);
     Arguments<Backend> args(anchor);
     Shape shape = shape_of(anchor);
     int64_t& rows = shape[shape.size() - 2];
     const Csr csr = args.csr(tensors[0], tensors[1], tensors[2], rows);
-    Walk walk{Op::kName,
-              csr,
-              args.indices(tensors[3], "order", csr.entries),
-              {},
-              setting_of(Op::setting, stack + kTensors)};
+    const int32_t* order = args.indices(tensors[3], "order", csr.entries);
+    Walk walk{Op::kName, csr, order, {}, setting_of(Op::setting, stack + kTensors)};
     for (size_t at = 0; at < kOperandCount<Op>; ++at) {
       const auto [name, by, holds] = operand_of<Op>(at);
       const ScalarType type = type_of(holds, anchor, args);
@@ -43,8 +36,7 @@ class WalkOp {
         tensors.push_back(args.empty({0}, type));
       } else if (holds == Holds::kNumber) {
         if (at >= kInputs) tensors.push_back(args.empty({rows}, type));
-        walk.operands[at] = {const_cast<void*>(args.vector(tensors[4 + at], name, type, rows)), 0,
-                             1};
+        walk.operands[at].data = const_cast<void*>(args.vector(tensors[4 + at], name, type, rows));
       } else {
         if (at >= kInputs) tensors.push_back(args.empty(shape, type));
         walk.operands[at] = args.dense(tensors[4 + at], name, shape, type);
@@ -53,21 +45,22 @@ class WalkOp {
     if (signals.batch * signals.width == 0) {
       torch::stable::zero_(tensors[kTensors]);
     } else if (tensors[kTensors].numel() > 0) {
-      backend.walk(walk, signals, args);
+      args.backend.walk(walk, signals, args);
     }
     for (size_t at = 0; at < kOutputs; ++at) stack[at] = from(tensors[kTensors + at]);
   }
 
  private:
   static constexpr size_t kInputs = kInputCount<Op>, kOutputs = std::size(Op::kOutputs);
+  static constexpr size_t kTensors = 4 + kInputs;  // the pattern has four
 
   // The features that give the call its dtype and shape: those by column, or else the first.
   static constexpr size_t anchor_index() {
     size_t found = kInputs;
     for (size_t at = 0; at < kInputs; ++at) {
       const Operand input = operand_of<Op>(at);
-      if (input.holds == Holds::kFeatures && (found == kInputs || input.by == By::kColumn))
-        found = at;
+      if (input.holds != Holds::kFeatures) continue;
+      if (found == kInputs || input.by == By::kColumn) found = at;
     }
     return found;
   }

@@ -62,6 +62,7 @@ struct Term {
   V value, factor = V{} + 1;
   Mask<V> counts = V{} == V{};  // a factor of zero would not silence an infinite value
 
+  GCNKERN_INLINE V alone() const { return counts ? factor * value : V{}; }
   GCNKERN_INLINE V added_to(V sum) const { return counts ? fused(factor, value, sum) : sum; }
 };
 

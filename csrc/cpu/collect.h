@@ -1,7 +1,6 @@
 // Takes a term's part in both gradients of a filter, while the term is still in cache.
 #pragma once
 
-#include "cpu/kernels.h"
 #include "cpu/tile.h"
 
 namespace gcnkern::cpu {

@@ -24,7 +24,7 @@ Stack lazy_terms(const ThreadPool& pool, const Operator& op, const Convolution& 
     if (order == last) break;
     terms[order] = static_cast<float*>(workspace.allocate(op.csr.rows * row_bytes(signals)));
     step.y = dense_of(terms[order], width);
-    Engine(pool).spmm(op, signals, step, workspace);
+    Engine{pool}.spmm(op, signals, step, workspace);
   }
   const bool prefetch = should_prefetch(op.csr, signals);
   linear.make_last_term = [&op, step, width, prefetch](Range rows, float* target) {
@@ -44,22 +44,13 @@ void project_first(const ThreadPool& pool, const Operator& op, const Convolution
   auto* const z = static_cast<float*>(workspace.allocate(count * rows * row_bytes(signals)));
   const Stack x{{layer.x}, layer.inputs}, terms = Stack::packed(z, count, rows, width);
   linear_forward(pool, {rows, x, terms, {layer.weights, layer.inputs}}, nullptr, workspace);
+  const Dense input = dense_of(z, width), output = dense_of(y, width);
   if (count == 1) {
-    Step step{};
-    step.x = dense_of(z, width);
-    step.y = dense_of(y, width);
-    step.alpha.constant = 1;
-    step.bias = bias;
-    return Engine(pool).spmm(op, signals, step, workspace);
+    const Step step{input, {}, {}, output, {1, nullptr}, {}, {}, bias, false};
+    return Engine{pool}.spmm(op, signals, step, workspace);
   }
-  Recurrence sum{};
-  sum.form = Form::kClenshaw;
-  sum.terms = count;
-  sum.input = dense_of(z, width);
-  sum.output = dense_of(y, width);
-  sum.term_stride = rows * width;
-  sum.bias = bias;
-  Engine(pool).recurrence(op, signals, sum, workspace);
+  const Recurrence sum{Form::kClenshaw, count, input, output, rows * width, nullptr, bias};
+  Engine{pool}.recurrence(op, signals, sum, workspace);
 }
 
 }  // namespace

@@ -12,17 +12,8 @@
 
 namespace gcnkern::cpu {
 
-namespace avx512 {
-extern const Kernels kKernels;
-}
-namespace avx2 {
-extern const Kernels kKernels;
-}
-namespace neon {
-extern const Kernels kKernels;
-}
-namespace baseline {
-extern const Kernels kKernels;
+namespace sets {
+extern const Kernels avx512, avx2, neon, baseline;
 }
 
 namespace {
@@ -37,38 +28,34 @@ std::vector<const Kernels*> detect() {
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512vl") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("bmi2");
-  std::vector<const Kernels*> sets;
-  if (has_avx512) sets.push_back(&avx512::kKernels);
-  if (has_avx2) sets.push_back(&avx2::kKernels);
-  sets.push_back(&baseline::kKernels);
-  return sets;
+  std::vector<const Kernels*> found;
+  if (has_avx512) found.push_back(&sets::avx512);
+  if (has_avx2) found.push_back(&sets::avx2);
+  found.push_back(&sets::baseline);
+  return found;
 #elif defined(__aarch64__)
-  return {&neon::kKernels};
+  return {&sets::neon};
 #else
-  return {&baseline::kKernels};
+  return {&sets::baseline};
 #endif
 }
 
-const std::vector<const Kernels*>& supported() {
-  static const std::vector<const Kernels*> sets = detect();
-  return sets;
-}
-
-std::atomic<const Kernels*>& selection() {
-  static std::atomic<const Kernels*> chosen{supported().front()};
-  return chosen;
-}
+const std::vector<const Kernels*> supported = detect();
+std::atomic<const Kernels*> selection{supported.front()};
 
 }  // namespace
 
-const Kernels& selected_kernels() { return *selection().load(); }
+const Kernels& selected_kernels() { return *selection.load(); }
 
 }  // namespace gcnkern::cpu
 
-const char* gcnkern_cpu_supported() {
+#define GCNKERN_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Space-separated names of the sets that this CPU runs, best first.
+GCNKERN_EXPORT const char* gcnkern_cpu_supported() {
   static const std::string names = [] {
     std::string joined;
-    for (const auto* set : gcnkern::cpu::supported()) {
+    for (const auto* set : gcnkern::cpu::supported) {
       joined += (joined.empty() ? "" : " ") + std::string(set->name);
     }
     return joined;
@@ -76,14 +63,14 @@ const char* gcnkern_cpu_supported() {
   return names.c_str();
 }
 
-const char* gcnkern_cpu_selected() { return gcnkern::cpu::selected_kernels().name; }
+GCNKERN_EXPORT const char* gcnkern_cpu_selected() { return gcnkern::cpu::selected_kernels().name; }
 
-int gcnkern_cpu_select(const char* name) {
-  for (const auto* set : gcnkern::cpu::supported()) {
-    if (std::strcmp(set->name, name) == 0) {
-      gcnkern::cpu::selection() = set;
-      return 0;
-    }
+// Returns 0 on success.
+GCNKERN_EXPORT int gcnkern_cpu_select(const char* name) {
+  for (const auto* set : gcnkern::cpu::supported) {
+    if (std::strcmp(set->name, name) != 0) continue;
+    gcnkern::cpu::selection = set;
+    return 0;
   }
   return 1;
 }

@@ -1,8 +1,9 @@
-// Runs the walks, and the comparison, on the threads.
+// Runs the walks, the comparison and dropout on the threads.
 #include "cpu/engine.h"
 
 #include <cstring>
 
+#include "cpu/dropout.h"
 #include "cpu/folding.h"
 #include "cpu/tasks.h"
 
@@ -11,7 +12,7 @@ namespace gcnkern::cpu {
 void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
                   Workspace& workspace) const {
   if (Folding::pays(signals)) {
-    const Folding folding(pool_, signals, workspace);
+    const Folding folding(pool, signals, workspace);
     const Spread y{step.y, op.csr.rows};
     Step folded = step;
     folded.x = folding.fold({step.x, op.csr.cols});
@@ -26,7 +27,7 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
   const Kernels& kernels = selected_kernels();
   const bool prefetch = should_prefetch(op.csr, signals);
   const bool streams = should_stream(op.csr, signals, step);
-  for_each_block(pool_, op.csr, signals, [&](Block block) {
+  for_each_block(pool, op.csr, signals, [&](Block block) {
     block.streams = streams;
     kernels.spmm(op, signals.dtype, step, block, prefetch);
   });
@@ -48,7 +49,7 @@ void Engine::walk(const Walk& walk, const Signals& signals, Workspace&) const {
   // One task then takes all the signals of its rows, in their order.
   const int64_t in_turn = sums_signals ? signals.batch : 1;
   const Signals joined{signals.dtype, signals.batch / in_turn, signals.width * in_turn};
-  for_each_block(pool_, walk.csr, joined, [&](const Block& block) {
+  for_each_block(pool, walk.csr, joined, [&](const Block& block) {
     for (int64_t turn = 0; turn < in_turn; ++turn) {
       kernel(walk, signals, {block.signal + turn, block.rows, {0, signals.width}}, prefetch);
     }
@@ -56,12 +57,12 @@ void Engine::walk(const Walk& walk, const Signals& signals, Workspace&) const {
 }
 
 bool Engine::same(const Comparison& work, Workspace&) const {
-  const int64_t workers = workers_for(pool_, work.lines * work.length / 4);
+  const int64_t workers = workers_for(pool, work.lines * work.length / 4);
   std::atomic<bool> differs = false;
-  share_tasks(pool_, workers, work.lines * workers, [&](int64_t task, int64_t) {
+  share_tasks(pool, workers, work.lines * workers, [&](int64_t task, int64_t) {
     const int64_t line = task % work.lines, part = task / work.lines;
     const int64_t begin = work.length * part / workers, end = work.length * (part + 1) / workers;
-    work.with_word([&](auto difference) {
+    with_word(work.element_bytes, [&](auto difference) {
       using Word = decltype(difference);
       const auto at = [&](int matrix, int64_t index) {
         return &work.at<Word>(matrix, line, index);
@@ -76,6 +77,17 @@ bool Engine::same(const Comparison& work, Workspace&) const {
     });
   });
   return !differs;
+}
+
+void run_dropout(const ThreadPool& pool, const Dropout& dropout) {
+  // Less work does not repay waking a thread.
+  constexpr int64_t kTasksPerWorker = 2;
+  const auto kernel = selected_kernels().dropout;
+  const int64_t tasks = ceil_div(dropout.size, kDropoutTask);
+  const int64_t workers = std::min(pool.size, tasks / kTasksPerWorker);
+  share_tasks(pool, workers, tasks, [&](int64_t task, int64_t) {
+    kernel(dropout, {task * kDropoutTask, std::min((task + 1) * kDropoutTask, dropout.size)});
+  });
 }
 
 }  // namespace gcnkern::cpu

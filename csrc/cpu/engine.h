@@ -9,10 +9,7 @@
 
 namespace gcnkern::cpu {
 
-class Engine {
- public:
-  explicit Engine(ThreadPool pool) : pool_(pool) {}
-
+struct Engine {
   void spmm(const Operator&, const Signals&, const Step&, Workspace&) const;
   void recurrence(const Operator&, const Signals&, const Recurrence&, Workspace&) const;
   void walk(const Walk&, const Signals&, Workspace&) const;
@@ -20,8 +17,11 @@ class Engine {
   void normalize(const Normalization&, Workspace&) const;
   bool same(const Comparison&, Workspace&) const;
 
- private:
-  ThreadPool pool_;
+  ThreadPool pool;
 };
+
+// True if a handler raised. The op must then return, finished or not: Python raises that exception
+// in place of taking the result. Call it between parallel regions, milliseconds apart.
+bool interrupted();
 
 }  // namespace gcnkern::cpu

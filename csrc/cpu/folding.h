@@ -60,14 +60,8 @@ class Folding {
 
   template <bool kFolds>
   void copy(const Spread& spread, const Dense& folded) const {
-    switch (element_size(signals_.dtype)) {
-      case 2:
-        return copy_as<2, kFolds>(spread, folded);
-      case 4:
-        return copy_as<4, kFolds>(spread, folded);
-      default:
-        return copy_as<8, kFolds>(spread, folded);
-    }
+    with_word(element_size(signals_.dtype),
+              [&](auto word) { copy_as<sizeof word, kFolds>(spread, folded); });
   }
 
   template <int kBytes, bool kFolds>

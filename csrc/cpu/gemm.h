@@ -1,7 +1,6 @@
 // The dense product of a block that is small enough to stay in cache.
 #pragma once
 
-#include "cpu/kernels.h"
 #include "cpu/tile.h"
 
 namespace gcnkern::cpu {

@@ -1,11 +1,13 @@
+// Lets Python's signal handlers run during a long op, as they would between two short ones.
+//
 // torch turns any C++ exception into a RuntimeError, so a handler's own exception cannot be thrown.
 // It is queued as a pending call, which the interpreter makes as soon as the op returns.
-#include "cpu/interrupts.h"
-
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <chrono>
+
+#include "cpu/engine.h"
 
 // Weak, so that the library needs no Python to link or load. Without one, these are null.
 extern "C" {

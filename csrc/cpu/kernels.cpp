@@ -28,8 +28,12 @@ void collect(const Collection& work, Dtype dtype, const Block& block, void* dots
 namespace GCNKERN_ISA {
 void walk(const Walk&, const Signals&, const Block&, bool);  // in walk_kernels.cpp
 void dropout(const Dropout&, Range);                         // in dropout_kernels.cpp
-extern const Kernels kKernels;
-const Kernels kKernels{GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, gemm_block, dropout};
 }  // namespace GCNKERN_ISA
+
+namespace sets {
+using namespace cpu::GCNKERN_ISA;
+extern const Kernels GCNKERN_ISA{
+    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, gemm_block, dropout};
+}  // namespace sets
 
 }  // namespace gcnkern::cpu

@@ -57,11 +57,3 @@ struct Kernels {
 const Kernels& selected_kernels();
 
 }  // namespace gcnkern::cpu
-
-#define GCNKERN_EXPORT extern "C" __attribute__((visibility("default")))
-
-// Space-separated names of the sets that this CPU runs, best first.
-GCNKERN_EXPORT const char* gcnkern_cpu_supported();
-GCNKERN_EXPORT const char* gcnkern_cpu_selected();
-// Returns 0 on success.
-GCNKERN_EXPORT int gcnkern_cpu_select(const char* name);

@@ -19,19 +19,17 @@ struct OneLane {
 };
 
 // A sum is added to the output, unless this is the first tile to reach it.
-template <typename Op, typename Tile>
+template <typename Op, bool kRepeats = false, typename Tile>
 __attribute__((noinline)) void map_tiles(const Tile tile, const Walk& walk, const Block& block,
                                          Range run, bool prefetch) {
   using Vec = typename Tile::Vec;
   constexpr int kEntriesAhead = 12;
   const int32_t* offsets = walk.csr.offsets;
   const int64_t prefetch_limit = prefetch ? walk.csr.entries - kEntriesAhead : -1;
-  const int64_t width = kIsWidest<Tile, Op::kIsTuned> ? run.end - run.begin : 1;
+  const int64_t width = kRepeats ? run.end - run.begin : 1;
   const bool starts = block.signal == 0 && run.begin == 0;
   Terms<Op, Tile> terms(walk, block.signal, run.begin);
   const Access<Op, kInputCount<Op>, Tile> output(walk, block.signal, run.begin);
-  // A sum from -0 keeps the sign of its products, but an edge that has won nothing gets +0.
-  const Vec zero = kHasWinners<Op> ? Vec{} : -Vec{};
 
   const Range rows = block.rows;
   int64_t end = offsets[rows.begin];
@@ -43,19 +41,21 @@ __attribute__((noinline)) void map_tiles(const Tile tile, const Walk& walk, cons
       const bool overwrites = starts && shift == 0;
       terms.enter(tile, row, shift);
       for (int64_t entry = begin; entry < end; ++entry) {
-        if (looks_ahead) terms.prefetch(entry + kEntriesAhead);
+        if (__builtin_expect(looks_ahead, false)) terms.prefetch(entry + kEntriesAhead);
         const Site<Vec> at = terms.site(entry);
         auto* const target = output.address(at);
-        if constexpr (output.kIsNumber) {
-          Vec sum = zero;
+        if constexpr (kHolds<Op, kInputCount<Op>> == Holds::kNumber) {
+          // Over winners the sum starts from +0, so that no edge gets a gradient of -0.
+          Vec sum = kHasWinners<Op> ? Vec{} : terms.term(tile, at, 0).alone();
           GCNKERN_UNROLL
-          for (int v = 0; v < Tile::kCount; ++v) sum = terms.term(tile, at, v).added_to(sum);
+          for (int v = !kHasWinners<Op>; v < Tile::kCount; ++v) {
+            sum = terms.term(tile, at, v).added_to(sum);
+          }
           *target = overwrites ? sum_lanes(sum) : *target + sum_lanes(sum);
         } else {
           Vec scores[Tile::kCount];
           GCNKERN_UNROLL
-          for (int v = 0; v < Tile::kCount; ++v)
-            scores[v] = terms.term(tile, at, v).added_to(Vec{});
+          for (int v = 0; v < Tile::kCount; ++v) scores[v] = terms.term(tile, at, v).alone();
           tile.store(target, scores);
         }
       }
@@ -72,7 +72,8 @@ void map_edges(const Walk& walk, const Signals& signals, const Block& block, boo
     }
   }
   for_each_run<T, Op::kIsTuned>(block.columns, [&](auto tile, Range run) {
-    map_tiles<Op>(tile, walk, block, run, prefetch);
+    if (run.end - run.begin <= tile.kWidth) return map_tiles<Op>(tile, walk, block, run, prefetch);
+    map_tiles<Op, kIsWidest<decltype(tile), Op::kIsTuned>>(tile, walk, block, run, prefetch);
   });
 }
 

@@ -26,8 +26,8 @@ class Normalizer {
   Normalizer(const ThreadPool& pool, const Normalization& work, Workspace& workspace)
       : pool_(pool),
         work_(work),
-        csr_(work.by_row.csr),
-        values_(static_cast<T*>(work.by_row.values)),
+        csr_(work.sides[0].csr),
+        values_(static_cast<T*>(work.sides[0].values)),
         diagonal_(static_cast<T*>(work.diagonal)),
         parts_(std::clamp<int64_t>(csr_.entries / kEntriesPerThread, 1, pool.size)),
         degrees_(static_cast<double*>(
@@ -52,9 +52,8 @@ class Normalizer {
  private:
   template <typename Body>
   void for_each_entry(const Body& body) const {
-    share_tasks(pool_, parts_, parts_, [&](int64_t part, int64_t) {
-      const int64_t end = csr_.entries * (part + 1) / parts_;
-      for (int64_t entry = csr_.entries * part / parts_; entry < end; ++entry) body(entry);
+    share_evenly(pool_, csr_.entries, parts_, [&](Range part, int64_t) {
+      for (int64_t entry = part.begin; entry < part.end; ++entry) body(entry);
     });
   }
 
@@ -71,7 +70,7 @@ class Normalizer {
   void gather_weights() {
     const T* weight = static_cast<const T*>(work_.weight);
     if (!weight) return static_cast<void>(std::fill_n(values_, csr_.entries, T(1)));
-    for_each_entry([&](int64_t entry) { values_[entry] = weight[work_.by_row.order[entry]]; });
+    for_each_entry([&](int64_t entry) { values_[entry] = weight[work_.sides[0].order[entry]]; });
   }
 
   // Leaves the weight of each node's added loop in scales_.
@@ -154,10 +153,10 @@ class Normalizer {
 
   void reorder() {
     T* listed = static_cast<T*>(work_.values);
-    for_each_entry([&](int64_t entry) { listed[work_.by_row.order[entry]] = values_[entry]; });
-    if (!work_.by_column.csr.offsets) return;
-    T* by_column = static_cast<T*>(work_.by_column.values);
-    for_each_entry([&](int64_t entry) { by_column[entry] = listed[work_.by_column.order[entry]]; });
+    for_each_entry([&](int64_t entry) { listed[work_.sides[0].order[entry]] = values_[entry]; });
+    if (!work_.sides[1].csr.offsets) return;
+    T* by_column = static_cast<T*>(work_.sides[1].values);
+    for_each_entry([&](int64_t entry) { by_column[entry] = listed[work_.sides[1].order[entry]]; });
   }
 
   const ThreadPool& pool_;
@@ -174,9 +173,9 @@ class Normalizer {
 
 void Engine::normalize(const Normalization& work, Workspace& workspace) const {
   if (work.wide) {
-    Normalizer<double>(pool_, work, workspace).run();
+    Normalizer<double>(pool, work, workspace).run();
   } else {
-    Normalizer<float>(pool_, work, workspace).run();
+    Normalizer<float>(pool, work, workspace).run();
   }
 }
 

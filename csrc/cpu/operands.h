@@ -1,8 +1,6 @@
 // Moves an operation's operands between memory and a tile's registers, for both walks.
 #pragma once
 
-#include "common/walks.h"
-#include "cpu/kernels.h"
 #include "cpu/tile.h"
 
 namespace gcnkern {
@@ -20,11 +18,6 @@ GCNKERN_INLINE cpu::Doubles fused(cpu::Doubles a, cpu::Doubles b, cpu::Doubles c
 namespace cpu {
 namespace {
 
-template <typename Tile>
-GCNKERN_INLINE Id<typename Tile::Vec> id_of(int32_t edge) {
-  return edge + Id<typename Tile::Vec>{};
-}
-
 // One operand, from the feature `first` on, which a Site here counts from. Winners move as the bits
 // of accumulators.
 template <typename Op, size_t kAt, typename Tile>
@@ -40,23 +33,27 @@ class Access {
 
   GCNKERN_INLINE Stored* address(const Site<Vec>& at) const {
     const int64_t index = at.index(kBy<Op, kAt>);
-    return kIsNumber ? rows_.data + index : rows_[index] + at.feature;
+    if (kIsNumber) return rows_.data + index;
+    return kIsGathered ? tile_ + index * rows_.stride : rows_[index] + at.feature;
   }
 
   // An input by row stays in registers across the row's entries.
-  GCNKERN_INLINE void hold(const Tile& tile, const Site<Vec>& at) {
+  GCNKERN_INLINE void enter(const Tile& tile, const Site<Vec>& at) {
+    tile_ = rows_.data + at.feature;
+    // Or else the compiler adds the shift again for each entry.
+    if (kIsGathered && kIsWidest<Tile, Op::kIsTuned>) asm("" : "+r"(tile_));
     GCNKERN_UNROLL
     for (int v = 0; kIsHeld && v < Tile::kCount; ++v) held_[v] = read(tile, at, v);
   }
 
   GCNKERN_INLINE void prefetch(const Site<Vec>& at) const {
-    if (!kIsHeld && !kIsNumber) Tile::prefetch(address(at));
+    if (kIsGathered) Tile::prefetch(address(at));
   }
 
   GCNKERN_INLINE auto load(const Tile& tile, const Site<Vec>& at, int v) const {
     const Vec lanes = kIsHeld ? held_[v] : read(tile, at, v);
     if constexpr (kHolds<Op, kAt> == Holds::kWinners) {
-      return (Id<Vec>)lanes == id_of<Tile>(at.edge);
+      return (Id<Vec>)lanes == Tile::id_of(at.edge);
     } else {
       return lanes;
     }
@@ -64,12 +61,14 @@ class Access {
 
  private:
   static constexpr bool kIsHeld = kBy<Op, kAt> == By::kRow;
+  static constexpr bool kIsGathered = kAt < kInputCount<Op> && !kIsHeld && !kIsNumber;
 
   GCNKERN_INLINE Vec read(const Tile& tile, const Site<Vec>& at, int v) const {
     return kIsNumber ? *(const typename Tile::Acc*)address(at) - Vec{} : tile.load(address(at), v);
   }
 
   Rows<Stored> rows_;
+  Stored* tile_ = nullptr;
   Vec held_[kIsHeld ? Tile::kCount : 1];
 };
 
@@ -91,7 +90,7 @@ class Terms<Op, Tile, std::index_sequence<kAt...>> : Access<Op, kAt, Tile>... {
 
   GCNKERN_INLINE Site<Vec> enter(const Tile& tile, int64_t row, int64_t shift) {
     const Site<Vec> at{row_ = row, 0, 0, 0, shift_ = shift, setting_};
-    (Access<Op, kAt, Tile>::hold(tile, at), ...);
+    (Access<Op, kAt, Tile>::enter(tile, at), ...);
     return at;
   }
 

@@ -8,18 +8,11 @@ namespace {
 
 constexpr int64_t kEntriesPerThread = 1 << 15;
 
-struct Part {
-  int64_t begin, end;
-
-  Part(int64_t entries, int64_t part, int64_t parts)
-      : begin(entries * part / parts), end(entries * (part + 1) / parts) {}
-};
-
 enum Flag : unsigned { kOutOfRange = 1, kHasLoops = 2, kRowsDescend = 4, kColumnsDescend = 8 };
 
 // Flags come from sign bits, since the baseline's vectors cannot compare 64-bit integers.
 template <typename Index>
-unsigned survey(const Preparation& work, Part part) {
+unsigned survey(const Preparation& work, Range part) {
   using Word = std::make_unsigned_t<Index>;
   const Word* rows = static_cast<const Word*>(work.by_row.keys);
   const Word* columns = static_cast<const Word*>(work.by_column.keys);
@@ -44,8 +37,7 @@ void copy_sorted(const ThreadPool& pool, const Side& side, int64_t entries, int6
   const Index* keys = static_cast<const Index*>(side.keys);
   const Index* others = static_cast<const Index*>(side.others);
   std::fill_n(side.offsets, side.rows + 1, 0);
-  share_tasks(pool, parts, parts, [&](int64_t index, int64_t) {
-    const Part part(entries, index, parts);
+  share_evenly(pool, entries, parts, [&](Range part, int64_t) {
     for (int64_t edge = part.begin; edge < part.end; ++edge) {
       side.columns[edge] = static_cast<int32_t>(others[edge]);
       side.order[edge] = static_cast<int32_t>(edge);
@@ -77,8 +69,7 @@ void sort_by_counting(const ThreadPool& pool, const Side& side, int64_t entries,
     return part + 1 == parts ? side.offsets + 1 : spare + part * rows;
   };
 
-  share_tasks(pool, parts, parts, [&](int64_t index, int64_t) {
-    const Part part(entries, index, parts);
+  share_evenly(pool, entries, parts, [&](Range part, int64_t index) {
     int32_t* counts = counters(index);
     std::fill_n(counts, rows, 0);
     for (int64_t edge = part.begin; edge < part.end; ++edge) ++counts[keys[edge]];
@@ -92,8 +83,7 @@ void sort_by_counting(const ThreadPool& pool, const Side& side, int64_t entries,
     placed += std::exchange(side.offsets[row + 1], placed);
   }
 
-  share_tasks(pool, parts, parts, [&](int64_t index, int64_t) {
-    const Part part(entries, index, parts);
+  share_evenly(pool, entries, parts, [&](Range part, int64_t index) {
     int32_t* next_slot = counters(index);
     for (int64_t edge = part.begin; edge < part.end; ++edge) {
       const int32_t slot = next_slot[keys[edge]]++;
@@ -107,9 +97,8 @@ template <typename Index>
 Findings prepare_as(const ThreadPool& pool, const Preparation& work, Workspace& workspace) {
   const int64_t parts = std::clamp<int64_t>(work.entries / kEntriesPerThread, 1, pool.size);
   std::atomic<unsigned> flags = 0;
-  share_tasks(pool, parts, parts, [&](int64_t part, int64_t) {
-    flags |= survey<Index>(work, {work.entries, part, parts});
-  });
+  share_evenly(pool, work.entries, parts,
+               [&](Range part, int64_t) { flags |= survey<Index>(work, part); });
   if (flags & kOutOfRange) return {false, true};
 
   const auto sort = [&](const Side& side, Flag descends) {
@@ -125,8 +114,8 @@ Findings prepare_as(const ThreadPool& pool, const Preparation& work, Workspace& 
 }  // namespace
 
 Findings Engine::prepare(const Preparation& work, Workspace& workspace) const {
-  return work.wide_indices ? prepare_as<int64_t>(pool_, work, workspace)
-                           : prepare_as<int32_t>(pool_, work, workspace);
+  return work.wide_indices ? prepare_as<int64_t>(pool, work, workspace)
+                           : prepare_as<int32_t>(pool, work, workspace);
 }
 
 }  // namespace gcnkern::cpu

@@ -5,7 +5,6 @@
 
 #include "cpu/engine.h"
 #include "cpu/folding.h"
-#include "cpu/interrupts.h"
 #include "cpu/tasks.h"
 
 namespace gcnkern::cpu {
@@ -47,17 +46,6 @@ void run_step(const Kernels& kernels, const Operator& op, const Signals& signals
 
 int64_t per_round(int64_t work) { return std::max<int64_t>(kWorkPerRound / work, 1); }
 
-// With room for `count` signals in each operand.
-Scratch allocate_scratch(const Recurrence& recurrence, int64_t rows, const Signals& signals,
-                         int64_t count, Workspace& workspace) {
-  const auto buffer = [&](int index) {
-    if (index >= scratch_count(recurrence)) return Dense{};
-    return Dense{workspace.allocate(count * rows * row_bytes(signals)), rows * signals.width,
-                 signals.width};
-  };
-  return {buffer(0), buffer(1)};
-}
-
 // Adds up the rows of `partials`, and unless the dots are per column, its columns too.
 template <typename Acc>
 void join_dots(const Acc* partials, int64_t parts, int64_t width, const Recurrence& recurrence,
@@ -80,18 +68,18 @@ template <typename Acc>
 bool run_adjoint(const ThreadPool& pool, const Operator& op, const Signals& signals,
                  const Recurrence& recurrence, Workspace& workspace) {
   const Kernels& kernels = selected_kernels();
-  const int64_t rows = op.csr.rows, strips = divide_up(rows, kStripRows);
+  const int64_t rows = op.csr.rows, strips = ceil_div(rows, kStripRows);
   const int64_t parts = signals.batch * strips, work = work_of(op.csr, signals);
-  const int64_t round_steps = per_round(divide_up(work, workers_for(pool, work)));
-  const Scratch scratch = allocate_scratch(recurrence, rows, signals, signals.batch, workspace);
+  const int64_t round_steps = per_round(ceil_div(work, workers_for(pool, work)));
+  const Scratch scratch = allocate_scratch(recurrence, rows, signals, workspace);
   auto* partials = static_cast<Acc*>(workspace.allocate(parts * signals.width * sizeof(Acc)));
   for (int64_t term = 0; term < recurrence.terms; ++term) {
     if (term > 0 && term % round_steps == 0 && interrupted()) return false;
     const Collection collection = collection_at(recurrence, term, scratch, signals);
     for_each_block(pool, op.csr, signals, [&](Block block) {
       // A task takes the strips that start among its rows.
-      const int64_t end = divide_up(block.rows.end, kStripRows);
-      for (int64_t strip = divide_up(block.rows.begin, kStripRows); strip < end; ++strip) {
+      const int64_t end = ceil_div(block.rows.end, kStripRows);
+      for (int64_t strip = ceil_div(block.rows.begin, kStripRows); strip < end; ++strip) {
         block.rows = {strip * kStripRows, std::min((strip + 1) * kStripRows, rows)};
         if (term > 0) run_step(kernels, op, signals, recurrence, term - 1, scratch, block);
         kernels.collect(collection, signals.dtype, block,
@@ -112,14 +100,12 @@ bool run_recurrence(const ThreadPool& pool, const Operator& op, const Signals& s
   }
   const Kernels& kernels = selected_kernels();
   const int64_t steps = recurrence.terms - 1, step_work = work_of(op.csr, signals);
-  const auto scratch_for = [&](int64_t count) {
-    return allocate_scratch(recurrence, op.csr.rows, signals, count, workspace);
-  };
 
   // With signals enough to balance, each runs all its orders while it is in one core's cache.
   const int64_t workers = workers_for(pool, step_work * steps);
   if (signals.batch % workers == 0 || signals.batch >= 4 * workers) {
-    const Dense slots = scratch_for(workers).odd;
+    const Signals for_workers{signals.dtype, workers, signals.width};
+    const Dense slots = allocate_scratch(recurrence, op.csr.rows, for_workers, workspace).odd;
     // A round gives each worker some whole signals, or some steps of one.
     const int64_t round_signals = workers * per_round(step_work / signals.batch * steps);
     const int64_t round_steps = per_round(step_work / signals.batch);
@@ -141,8 +127,8 @@ bool run_recurrence(const ThreadPool& pool, const Operator& op, const Signals& s
     return true;
   }
 
-  const Scratch scratch = scratch_for(signals.batch);
-  const int64_t round_steps = per_round(divide_up(step_work, workers_for(pool, step_work)));
+  const Scratch scratch = allocate_scratch(recurrence, op.csr.rows, signals, workspace);
+  const int64_t round_steps = per_round(ceil_div(step_work, workers_for(pool, step_work)));
   for (int64_t index = 0; index < steps; ++index) {
     if (index > 0 && index % round_steps == 0 && interrupted()) return false;
     for_each_block(pool, op.csr, signals, [&](const Block& block) {
@@ -166,7 +152,7 @@ bool takes_panels(const ThreadPool& pool, const Csr& csr, const Signals& signals
 void Engine::recurrence(const Operator& op, const Signals& signals, const Recurrence& recurrence,
                         Workspace& workspace) const {
   if (Folding::pays(signals) && !recurrence.per_column) {
-    const Folding folding(pool_, signals, workspace);
+    const Folding folding(pool, signals, workspace);
     const auto spread = [&](const Dense& dense, Form stacked_in) {
       const int64_t terms = recurrence.form == stacked_in ? recurrence.terms : 1;
       return Spread{dense, op.csr.rows, terms, recurrence.term_stride};
@@ -178,18 +164,18 @@ void Engine::recurrence(const Operator& op, const Signals& signals, const Recurr
     folded.output = folding.allocate(output);
     if (recurrence.form != Form::kFilter) folded.term_stride = folding.term_stride(op.csr.rows);
     folded.bias = folding.repeat_bias(recurrence.bias);
-    if (!run_recurrence(pool_, op, folding.folded_signals(), folded, workspace)) return;
+    if (!run_recurrence(pool, op, folding.folded_signals(), folded, workspace)) return;
     return folding.unfold(folded.output, output);
   }
 
-  if (takes_panels(pool_, op.csr, signals, recurrence)) {
-    const Signals panels{signals.dtype, pool_.size, signals.width / pool_.size};
+  if (takes_panels(pool, op.csr, signals, recurrence)) {
+    const Signals panels{signals.dtype, pool.size, signals.width / pool.size};
     Recurrence by_panel = recurrence;
     by_panel.input.batch_stride = by_panel.output.batch_stride = panels.width;
-    run_recurrence(pool_, op, panels, by_panel, workspace);
+    run_recurrence(pool, op, panels, by_panel, workspace);
     return;
   }
-  run_recurrence(pool_, op, signals, recurrence, workspace);
+  run_recurrence(pool, op, signals, recurrence, workspace);
 }
 
 }  // namespace gcnkern::cpu

@@ -17,7 +17,7 @@ struct Partial {
 
   GCNKERN_INLINE explicit Partial(int32_t first_edge) {
     GCNKERN_UNROLL
-    for (State& state : states) state = State::start(id_of<Tile>(first_edge));
+    for (State& state : states) state = State::start(Tile::id_of(first_edge));
   }
 
   // Unless `kIsCareful`, comparisons miss NaN, and this returns the sum of the messages to show it.
@@ -28,9 +28,9 @@ struct Partial {
     GCNKERN_UNROLL
     for (int v = 0; v < Tile::kCount; ++v) {
       if constexpr (State::kCompares && !kIsCareful) {
-        sum += states[v].take_number(terms.term(tile, at, v), id_of<Tile>(at.edge), at.setting);
+        sum += states[v].take_number(terms.term(tile, at, v), Tile::id_of(at.edge), at.setting);
       } else {
-        states[v].take(terms.term(tile, at, v), id_of<Tile>(at.edge), at.setting);
+        states[v].take(terms.term(tile, at, v), Tile::id_of(at.edge), at.setting);
       }
     }
     return sum;
@@ -93,8 +93,8 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
   constexpr int kRowsAhead = 2;
   const int64_t width = kIsWidest<Tile, Op::kIsTuned> ? run.end - run.begin : 1;
   const int32_t* offsets = walk.csr.offsets;
-  const int64_t entries = walk.csr.entries,
-                prefetch_limit = prefetch ? entries - kEntriesAhead : -1;
+  const int64_t entries = walk.csr.entries;
+  const int64_t prefetch_limit = prefetch ? entries - kEntriesAhead : -1;
   const Finish finish = shared;
   Terms<Op, Tile> terms(walk, block.signal, run.begin);
   struct Outputs : Access<Op, kInputCount<Op> + kOut, Tile>... {};
@@ -121,17 +121,17 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
         GCNKERN_UNROLL
         for (int v = 0; v < Tile::kCount; ++v) partial.states[v] = whole.states[v];
       };
-      int64_t entry = begin;
       if (!kCompares && __builtin_expect(end - begin > kLongestRun, false)) {
         start_over();
       } else if constexpr (kIsNarrow) {
         // Alternate entries go to a second state, so that each waits for half as many additions.
         Partial<Op, Tile> others = partial;
-        for (; entry + 1 < end; entry += 2) {
-          take(partial, entry);
-          take(others, entry + 1);
+        int64_t second = begin + 1;
+        for (; second < end; second += 2) {
+          take(partial, second - 1);
+          take(others, second);
         }
-        if (entry < end) take(partial, entry);
+        if (second == end) take(partial, end - 1);
         partial.merge(others);
       } else {
         if (kPrefetch && Op::kIsTuned && row + kRowsAhead < write_limit) {
@@ -139,7 +139,7 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
           Tile::prefetch_for_writing(y.address({row + kRowsAhead, 0, 0, 0, shift, at.setting}));
         }
         Vec total{};
-        for (; entry < end; ++entry) total += take(partial, entry);
+        for (int64_t entry = begin; entry < end; ++entry) total += take(partial, entry);
         if (kCompares && __builtin_expect(any((Words)(total != total)), false)) start_over();
       }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "common/params.h"
 
@@ -76,50 +77,23 @@ GCNKERN_INLINE Shorts to_bfloat16(Floats value) {
 }
 
 template <typename T>
-struct Format;
-
-template <>
-struct Format<float> {
-  using Acc = float;
-  using Vec = Floats;
-  using Stored = Floats;
-  static GCNKERN_INLINE Vec decode(Stored stored) { return stored; }
-  static GCNKERN_INLINE Stored encode(Vec value) { return value; }
-};
-
-template <>
-struct Format<double> {
-  using Acc = double;
-  using Vec = Doubles;
-  using Stored = Doubles;
-  static GCNKERN_INLINE Vec decode(Stored stored) { return stored; }
-  static GCNKERN_INLINE Stored encode(Vec value) { return value; }
-};
-
-template <>
-struct Format<Half> {
-  using Acc = float;
-  using Vec = Floats;
-  using Stored = Shorts;
-  static GCNKERN_INLINE Vec decode(Stored stored) { return from_half(stored); }
-  static GCNKERN_INLINE Stored encode(Vec value) { return to_half(value); }
-};
-
-template <>
-struct Format<BFloat16> {
-  using Acc = float;
-  using Vec = Floats;
-  using Stored = Shorts;
-  static GCNKERN_INLINE Vec decode(Stored stored) { return from_bfloat16(stored); }
-  static GCNKERN_INLINE Stored encode(Vec value) { return to_bfloat16(value); }
-};
-
-template <typename T>
 struct Simd {
-  using Acc = typename Format<T>::Acc;
-  using Vec = typename Format<T>::Vec;
-  using Stored = typename Format<T>::Stored;
+  using Acc = std::conditional_t<std::is_same_v<T, double>, double, float>;
+  using Vec = std::conditional_t<std::is_same_v<T, double>, Doubles, Floats>;
+  using Stored = std::conditional_t<std::is_same_v<T, Acc>, Vec, Shorts>;
   static constexpr int kLanes = kVectorBytes / sizeof(Acc);
+
+  static GCNKERN_INLINE Vec decode(Stored stored) {
+    if constexpr (std::is_same_v<T, Acc>) return stored;
+    if constexpr (std::is_same_v<T, Half>) return from_half(stored);
+    if constexpr (std::is_same_v<T, BFloat16>) return from_bfloat16(stored);
+  }
+
+  static GCNKERN_INLINE Stored encode(Vec value) {
+    if constexpr (std::is_same_v<T, Acc>) return value;
+    if constexpr (std::is_same_v<T, Half>) return to_half(value);
+    if constexpr (std::is_same_v<T, BFloat16>) return to_bfloat16(value);
+  }
 
   // Subtracting zero is exact for every value, so this compiles to a plain broadcast.
   static GCNKERN_INLINE Vec splat(Acc value) { return value - Vec{}; }
@@ -127,22 +101,22 @@ struct Simd {
   static GCNKERN_INLINE Vec load(const T* source) {
     Stored stored;
     std::memcpy(&stored, source, sizeof stored);
-    return Format<T>::decode(stored);
+    return decode(stored);
   }
 
   template <typename Cut>
   static GCNKERN_INLINE Vec load(const T* source, const Cut& tail) {
-    return Format<T>::decode(tail.load(source, Stored{}));
+    return decode(tail.load(source, Stored{}));
   }
 
   static GCNKERN_INLINE void store(T* target, Vec value) {
-    const Stored stored = Format<T>::encode(value);
+    const Stored stored = encode(value);
     std::memcpy(target, &stored, sizeof stored);
   }
 
   template <typename Cut>
   static GCNKERN_INLINE void store(T* target, Vec value, const Cut& tail) {
-    tail.store(target, Format<T>::encode(value));
+    tail.store(target, encode(value));
   }
 };
 

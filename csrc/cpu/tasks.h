@@ -18,14 +18,12 @@ constexpr int64_t kCoreCacheBytes = 1 << 20;
 constexpr int64_t kStreamedBytes = 16 << 20;
 constexpr int64_t kLongRow = 16;
 
-inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 inline int64_t row_bytes(const Signals& signals) {
   return signals.width * element_size(signals.dtype);
 }
 
 inline int64_t work_of(const Csr& csr, const Signals& signals) {
-  return (csr.entries + kRowCost * csr.rows) * signals.batch * divide_up(row_bytes(signals), 64);
+  return (csr.entries + kRowCost * csr.rows) * signals.batch * ceil_div(row_bytes(signals), 64);
 }
 
 inline int64_t workers_for(const ThreadPool& pool, int64_t work) {
@@ -75,7 +73,7 @@ template <typename Body>
 void for_each_block(const ThreadPool& pool, const Csr& csr, const Signals& signals,
                     const Body& body) {
   const int64_t work = work_of(csr, signals), workers = workers_for(pool, work);
-  const int64_t parts = divide_up(tasks_for(workers, work), signals.batch);
+  const int64_t parts = ceil_div(tasks_for(workers, work), signals.batch);
   share_tasks(pool, workers, signals.batch * parts, [&](int64_t task, int64_t) {
     body(Block{task / parts, rows_of(csr, task % parts, parts), {0, signals.width}});
   });

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "cpu/kernels.h"
+
 namespace gcnkern::cpu {
 
 struct ThreadPool {
@@ -41,6 +43,14 @@ void share_tasks(const ThreadPool& pool, int64_t workers, int64_t tasks, const B
         if (task < queue.end) body(task, worker);
       }
     }
+  });
+}
+
+// Calls body(range, part) for each of `parts` equal runs of `count` items, on as many workers.
+template <typename Body>
+void share_evenly(const ThreadPool& pool, int64_t count, int64_t parts, const Body& body) {
+  share_tasks(pool, parts, parts, [&](int64_t part, int64_t) {
+    body(Range{count * part / parts, count * (part + 1) / parts}, part);
   });
 }
 

@@ -1,8 +1,7 @@
 // A run of feature columns that is held in registers.
 #pragma once
 
-#include <type_traits>
-
+#include "cpu/kernels.h"
 #include "cpu/simd.h"
 
 #define GCNKERN_UNROLL _Pragma("GCC unroll 16")
@@ -24,6 +23,8 @@ struct Tile {
   static constexpr bool kCanStream = kVectorBytes >= 32 && !kCut && sizeof(T) == sizeof(Acc);
 
   GCNKERN_INLINE explicit Tile(int64_t width) : tail(width - (kVectors - 1) * kLanes) {}
+
+  static GCNKERN_INLINE auto id_of(int32_t edge) { return edge + Id<Vec>{}; }
 
   template <typename Source>
   GCNKERN_INLINE Vec load(const Source* row, int vector) const {

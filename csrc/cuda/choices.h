@@ -28,10 +28,6 @@ struct Team {
   GCNKERN_INLINE Team whole_warp() const { return {lanes_log2, kWarpLog2 - lanes_log2}; }
 };
 
-GCNKERN_INLINE constexpr int64_t ceil_div(int64_t count, int64_t size) {
-  return (count + size - 1) / size;
-}
-
 // The most elements, within 16 bytes, that every access to these operands can move at once.
 inline int pack_size(const Signals& signals, std::initializer_list<Dense> operands,
                      int64_t other_stride = 0) {

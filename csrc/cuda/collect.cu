@@ -2,9 +2,8 @@
 //
 // Each block leaves a partial sum for each of its columns. A second kernel adds those in a fixed
 // order, for several terms at once.
-#include "cuda/block.cuh"
-#include "cuda/collect.h"
 #include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 
 namespace gcnkern::cuda {
 namespace {
@@ -13,51 +12,42 @@ namespace {
 constexpr int64_t kTermsPerJoin = 16;
 constexpr int kBlocksPerMultiprocessor = 4;
 
-template <typename T>
-struct CollectParams {
-  using Acc = Accumulator<T>;
-  View<T> term, partner, total;
-  const Acc* coefficients;
-  Acc* partials;  // [gridDim.z, gridDim.x, width]
-  int64_t batch, width, tiles;
-  uint32_t rows;
-  Team team;
-  bool per_column, starts;
-};
-
-// Grid: x takes turns over the rows, y over the feature tiles, and z over the batch.
+// Grid: x takes turns over the rows, y over the feature tiles, and z over the batch. `partials` is
+// [gridDim.z, gridDim.x, width].
 template <typename T, int kSize>
-__global__ void __launch_bounds__(kMaxBlockThreads) collect_kernel(const CollectParams<T> s) {
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    collect_kernel(const Collection work, const Signals signals, uint32_t rows, int64_t tiles,
+                   Team team, Accumulator<T>* partials) {
   using Cell = Sum<T, kSize>;
-  const Team team = s.team;
+  const auto* coefficients = static_cast<const Accumulator<T>*>(work.coefficients);
 #pragma unroll 1
-  for (int64_t tile = blockIdx.y; tile < s.tiles; tile += gridDim.y) {
-    const Place place = place_of<kSize>(team, 0, tile, s.width);
+  for (int64_t tile = blockIdx.y; tile < tiles; tile += gridDim.y) {
+    Place place = place_of<kSize>(team, blockIdx.z, tile, signals.width);
     Cell factors, dots{};
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      factors.at[i] = __ldg(s.coefficients + (s.per_column ? place.column + i : 0));
+      factors.at[i] = __ldg(coefficients + (work.per_column ? place.column + i : 0));
     }
 #pragma unroll 1
-    for (int64_t batch = blockIdx.z; place.inside && batch < s.batch; batch += gridDim.z) {
+    for (; place.inside && place.batch < signals.batch; place.batch += gridDim.z) {
 #pragma unroll 1
-      for (uint32_t row = grid_thread() >> team.lanes_log2; row < s.rows;
+      for (uint32_t row = grid_thread() >> team.lanes_log2; row < rows;
            row += grid_threads() >> team.lanes_log2) {
-        const auto at = [&](const View<T>& view) { return view.at(batch, row, place.column); };
+        const auto at = [&](const Dense& dense) { return address_in<T>(dense, row, place); };
         Bits<T, kSize> earlier{};
-        if (!s.starts) earlier = load<kSize>(at(s.total));
-        const Cell term = unpack<T, kSize>(load_constant<kSize>(at(s.term)));
-        add_product(dots, term, unpack<T, kSize>(load_constant<kSize>(at(s.partner))));
+        if (!work.starts) earlier = load<kSize>(at(work.total));
+        const Cell term = unpack<T, kSize>(load_constant<kSize>(at(work.term)));
+        add_product(dots, term, unpack<T, kSize>(load_constant<kSize>(at(work.partner))));
         Cell total = unpack<T, kSize>(earlier);
         add_product(total, factors, term);
-        store_bits<T, kSize>(at(s.total), repack<T>(total));
+        store_bits<T, kSize>(at(work.total), repack<T>(total));
       }
     }
 
     join_splits(dots, team);
     join_warps(dots, team, place, [&](const Cell& sums) {
       const int64_t part = blockIdx.z * gridDim.x + blockIdx.x;
-      *reinterpret_cast<Cell*>(s.partials + part * s.width + place.column) = sums;
+      *reinterpret_cast<Cell*>(partials + part * signals.width + place.column) = sums;
     });
   }
 }
@@ -87,44 +77,31 @@ dim3 blocks_for(const Device& device, int64_t rows, int64_t batch, int64_t tiles
 
 }  // namespace
 
-Collector::Collector(const Context& context, int64_t rows, const Signals& signals,
-                     const Recurrence& recurrence, Workspace& workspace)
-    : context_(context),
-      rows_(rows),
-      signals_(signals),
-      recurrence_(recurrence),
-      workspace_(workspace) {}
-
-void Collector::collect(int64_t term, const Scratch& scratch) {
-  const Recurrence& r = recurrence_;
-  const Collection work = collection_at(r, term, scratch, signals_);
+void Engine::collect(int64_t rows, const Signals& signals, const Recurrence& r, int64_t term,
+                     const Scratch& scratch, Workspace& workspace, void*& memory) const {
+  const Collection work = collection_at(r, term, scratch, signals);
   // The same for all terms, and so is the grid.
-  const int pack = pack_size(signals_, {r.input, r.partner, r.output, scratch.odd, scratch.even});
-  visit_variant(signals_.dtype, pack, [&](auto variant) {
+  const int pack = pack_size(signals, {r.input, r.partner, r.output, scratch.odd, scratch.even});
+  visit_variant(signals.dtype, pack, [&](auto variant) {
     using T = typename decltype(variant)::Element;
     using Acc = Accumulator<T>;
     constexpr int kSize = decltype(variant)::kSize;
-    const int64_t width = signals_.width, slot = term % kTermsPerJoin;
+    const int64_t width = signals.width, slot = term % kTermsPerJoin;
     const Team team = Team{lanes_log2_covering(width / kSize), 0}.whole_warp();
     const int64_t tiles = ceil_div(width / kSize, team.lanes());
-    const dim3 blocks = blocks_for(context_.device, rows_, signals_.batch, tiles, team);
+    const dim3 blocks = blocks_for(context.device, rows, signals.batch, tiles, team);
     const int64_t sums = int64_t{blocks.x} * blocks.z * width;
-    if (!partials_) {
-      partials_ = workspace_.allocate(std::min(r.terms, kTermsPerJoin) * sums * sizeof(Acc));
-    }
-    Acc* const partials = static_cast<Acc*>(partials_);
+    if (!memory) memory = workspace.allocate(std::min(r.terms, kTermsPerJoin) * sums * sizeof(Acc));
+    Acc* const partials = static_cast<Acc*>(memory);
     const int shared_bytes = kMaxBlockThreads / team.splits() * sizeof(Sum<T, kSize>);
-    launch(context_, "collecting a term", collect_kernel<T, kSize>,
-           {blocks, kMaxBlockThreads, shared_bytes},
-           CollectParams<T>{view_of<T>(work.term), view_of<T>(work.partner), view_of<T>(work.total),
-                            static_cast<const Acc*>(work.coefficients), partials + slot * sums,
-                            signals_.batch, width, tiles, static_cast<uint32_t>(rows_), team,
-                            work.per_column, work.starts});
+    launch(context, "collecting a term", collect_kernel<T, kSize>,
+           {blocks, kMaxBlockThreads, shared_bytes}, work, signals, rows, tiles, team,
+           partials + slot * sums);
 
     if (slot + 1 < kTermsPerJoin && term + 1 < r.terms) return;
     const int64_t columns = r.per_column ? width : 1;
-    const dim3 grid(columns, std::min<int64_t>(slot + 1, context_.device.grid_y));
-    launch(context_, "joining dot products", dots_kernel<Acc>,
+    const dim3 grid(columns, std::min<int64_t>(slot + 1, context.device.grid_y));
+    launch(context, "joining dot products", dots_kernel<Acc>,
            {grid, kMaxBlockThreads, kMaxBlockThreads / kWarpSize * sizeof(Acc)}, partials, slot + 1,
            sums / columns, columns, static_cast<Acc*>(r.dots) + (term - slot) * columns);
   });

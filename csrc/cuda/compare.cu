@@ -1,8 +1,8 @@
 // Compares two matrices' bits. Each block leaves a verdict, and the host reads them all.
 #include <vector>
 
-#include "cuda/block.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 
 namespace gcnkern::cuda {
 namespace {
@@ -22,13 +22,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
 }  // namespace
 
-bool same(const Context& context, const Comparison& work, Workspace& workspace) {
+bool Engine::same(const Comparison& work, Workspace& workspace) const {
   const int blocks = std::min<int64_t>(ceil_div(work.length, 4 * kMaxBlockThreads),
                                        8 * context.device.multiprocessors);
   std::vector<uint32_t> verdicts(blocks);
   auto* const on_device = static_cast<uint32_t*>(workspace.allocate(blocks * sizeof(uint32_t)));
   const Grid grid{dim3(blocks), kMaxBlockThreads, kMaxBlockWarps * sizeof(uint32_t)};
-  work.with_word([&](auto word) {
+  with_word(work.element_bytes, [&](auto word) {
     launch(context, "comparing two tensors", compare_kernel<decltype(word)>, grid, work, on_device);
   });
   read_back(context, verdicts.data(), on_device, blocks * sizeof(uint32_t));

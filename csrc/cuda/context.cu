@@ -1,5 +1,4 @@
 // Finds out what a device offers.
-#include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 
 namespace gcnkern::cuda {
@@ -30,7 +29,7 @@ Context make_context(int device_index, cudaStream_t stream) {
     known = query_device(device_index);
     known_index = device_index;
   }
-  return {known, tuning_from_environment(), stream};
+  return {known, Tuning(), stream};
 }
 
 }  // namespace gcnkern::cuda

@@ -27,8 +27,8 @@ class Gather {
   GCNKERN_DEVICE Gather(const Operands<Op, T>& operands, Place place, Team team, uint32_t row,
                         uint32_t begin, uint32_t length, bool streams)
       : s_(operands),
-        columns_(s_.matrix.columns + begin),
-        weights_(s_.matrix.values + (kHasWeights<Op> ? begin : 0)),
+        columns_(s_.csr.columns + begin),
+        weights_(s_.weights() + (kHasWeights<Op> ? begin : 0)),
         place_(place),
         team_(team),
         row_(row),
@@ -55,9 +55,8 @@ class Gather {
     Acc weight;
   };
 
-  // Past the end, a tuned operation loads nothing. Others load the last entry again, with no
-  // branch.
-  static constexpr bool kIsHarmless =
+  // Past the end, a tuned operation has inputs of zero, and another loads the last entry again.
+  static constexpr bool kEndIsHarmless =
       Op::kIsTuned ? Op::kIgnoresZeros : Op::template State<Acc>::kCompares;
   GCNKERN_DEVICE bool loads(uint32_t index) const { return !Op::kIsTuned || index < length_; }
   GCNKERN_DEVICE uint32_t loaded(uint32_t index) const {
@@ -66,10 +65,10 @@ class Gather {
 
   GCNKERN_DEVICE Entry entry(uint32_t index, bool streams) const {
     if (!loads(index)) return {};
-    index = loaded(index);
-    if (streams)
-      return {uint32_t(__ldcs(columns_ + index)), kHasWeights<Op> ? __ldcs(weights_ + index) : 0};
-    return {uint32_t(__ldg(columns_ + index)), kHasWeights<Op> ? __ldg(weights_ + index) : 0};
+    const auto read = [&](auto* at) {
+      return streams ? __ldcs(at + loaded(index)) : __ldg(at + loaded(index));
+    };
+    return {static_cast<uint32_t>(read(columns_)), kHasWeights<Op> ? read(weights_) : 0};
   }
 
   // This thread's i-th entry in the round that follows `done` entries.
@@ -91,7 +90,7 @@ class Gather {
 #pragma unroll
       for (int j = 0; j < kSize; ++j) {
         Term<Acc> term = terms[i].term(j);
-        term.counts &= kIsHarmless || index_of(done, i) < length_;
+        term.counts &= kEndIsHarmless || index_of(done, i) < length_;
         partial.at[j].take(term, begin_ + loaded(index_of(done, i)), s_.setting);
       }
     }

@@ -27,11 +27,21 @@ struct Context {
 // Also makes `device_index` current in this library's own copy of the CUDA runtime.
 Context make_context(int device_index, cudaStream_t stream);
 
-void spmm(const Context&, const Operator&, const Signals&, const Step&, Workspace&);
-void recurrence(const Context&, const Operator&, const Signals&, const Recurrence&, Workspace&);
-void walk(const Context&, const Walk&, const Signals&, Workspace&);
-Findings prepare(const Context&, const Preparation&, Workspace&);
-void normalize(const Context&, const Normalization&, Workspace&);
-bool same(const Context&, const Comparison&, Workspace&);
+struct Engine {
+  void spmm(const Operator&, const Signals&, const Step&, Workspace&) const;
+  void recurrence(const Operator&, const Signals&, const Recurrence&, Workspace&) const;
+  void walk(const Walk&, const Signals&, Workspace&) const;
+  Findings prepare(const Preparation&, Workspace&) const;
+  void normalize(const Normalization&, Workspace&) const;
+  bool same(const Comparison&, Workspace&) const;
+
+  // The parts of a recurrence. This runs all of it in one launch, or returns false.
+  bool run_panels(const Operator&, const Signals&, const Recurrence&) const;
+  // Takes each term of an adjoint in turn. `partials` is null for the first.
+  void collect(int64_t rows, const Signals&, const Recurrence&, int64_t term, const Scratch&,
+               Workspace&, void*& partials) const;
+
+  Context context;
+};
 
 }  // namespace gcnkern::cuda

@@ -33,24 +33,24 @@ struct EdgeWalk {
     Sum<T, kCount> sums{};
     Place place{};
 #pragma unroll 1
-    for (place.batch = split_of(team); place.batch < batch; place.batch += team.splits()) {
+    for (place.batch = split_of(team); place.batch < signals.batch; place.batch += team.splits()) {
 #pragma unroll 1
-      for (place.column = lane_of(team) * kSize; place.column < width;
+      for (place.column = lane_of(team) * kSize; place.column < signals.width;
            place.column += team.lanes() * kSize) {
         Terms<Op, T, kSize> terms[kCount];
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           const auto [row, column, index] = entries[i];
           terms[i].load(s, row, column, index, place,
-                        kHasWeights<Op> ? __ldg(s.matrix.values + index) : 0);
+                        kHasWeights<Op> ? __ldg(s.weights() + index) : 0);
         }
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           Sum<T, kSize> scores{};
 #pragma unroll
           for (int j = 0; j < kSize; ++j) {
-            Acc& target = kSums ? sums.at[i] : scores.at[j];
-            target = terms[i].term(j).added_to(target);
+            if (kSums) sums.at[i] = terms[i].term(j).added_to(sums.at[i]);
+            if (!kSums) scores.at[j] = terms[i].term(j).alone();
           }
           if constexpr (!kSums) {
             const uint32_t index = terms[i].at.index(kBy<Op, kOutput>);
@@ -69,17 +69,17 @@ struct EdgeWalk {
       return (blockIdx.x * (blockDim.x >> size_log2) + (thread >> size_log2)) << entries_log2;
     };
     const uint32_t warp_first = first_entry_of(warp_index() * kWarpSize);
-    if (warp_first >= s.entries) return;
+    if (warp_first >= s.csr.entries) return;
     const uint32_t team_first = first_entry_of(threadIdx.x);
     const auto exists = [&](int member) {
-      return member < 1 << entries_log2 && team_first + member < s.entries;
+      return member < 1 << entries_log2 && team_first + member < s.csr.entries;
     };
     const auto index_of = [&](int member) {
       return exists(member) ? team_first + member : warp_first;
     };
-    const uint32_t index = index_of(member_of(team)), column = __ldg(s.matrix.columns + index);
+    const uint32_t index = index_of(member_of(team)), column = __ldg(s.csr.columns + index);
     const uint32_t target = kBy<Op, kOutput> == By::kEdge ? __ldg(s.order + index) : index;
-    const uint32_t row = row_of_entry(s.matrix.offsets, s.matrix.rows, warp_first, index);
+    const uint32_t row = row_of_entry(s.csr.offsets, s.csr.rows, warp_first, index);
 
     // A team computes its members' entries four at a time.
     static_assert(kInFlight == 4, "two rounds of trades leave each thread one of four sums");
@@ -94,8 +94,8 @@ struct EdgeWalk {
       }
       const auto sums = score(entries);
       if constexpr (kSums) {
-        const Acc lower = trade(sums.at[0], sums.at[1], 1),
-                  upper = trade(sums.at[2], sums.at[3], 1);
+        const Acc lower = trade(sums.at[0], sums.at[1], 1);
+        const Acc upper = trade(sums.at[2], sums.at[3], 1);
         Sum<T, 1> sum{{trade(lower, upper, 2)}};
         join_splits(sum, {2, team.size_log2() - 2});
         if (member_of(team) / kInFlight == first / kInFlight) own = sum.at[0];
@@ -107,7 +107,7 @@ struct EdgeWalk {
   }
 
   Operands<Op, T> s;
-  int64_t batch, width;
+  Signals signals;
   Team team;
   int entries_log2;
 };
@@ -125,9 +125,8 @@ void map_edges(const Context& context, const Walk& walk, const Signals& signals)
       choose_sample(context, walk.csr, signals, kSize, kHasWinners<Op>);
   const int threads = context.tuning.block_warps * kWarpSize;
   const int64_t blocks = ceil_div(walk.csr.entries, threads / team.size() << entries_log2);
-  launch(context, "mapping edges", map_kernel<Op, T, kSize>, {dim3(blocks), threads},
-         EdgeWalk<Op, T, kSize>{Operands<Op, T>(walk), signals.batch, signals.width, team,
-                                entries_log2});
+  const EdgeWalk<Op, T, kSize> s{Operands<Op, T>(walk), signals, team, entries_log2};
+  launch(context, "mapping edges", map_kernel<Op, T, kSize>, {dim3(blocks), threads}, s);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 // Normalises fixed weights: a launch over the nodes sums their degrees, in double and in a fixed
 // order, and one over the entries writes the weights. Bound::kLargestEntry needs another between.
-#include "cuda/block.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/search.cuh"
 
@@ -13,29 +12,20 @@ constexpr int kResidentBlocks = 4;
 constexpr uint32_t kMostPerThread = 32;
 
 template <typename T>
-struct SideView {
-  const int32_t *offsets, *columns, *order;
-  T* values;
-};
-
-template <typename T>
-struct NormalizeParams {
-  SideView<T> sides[2];  // by row and by column
-  uint32_t owner;        // the side whose rows' sums are the degrees
+struct NormalizeParams : Normalization {
   uint32_t rows, entries;
-  const T* weight;
-  T *values, *diagonal;
   T* scales;            // [rows]
   int32_t* kept_loops;  // [rows] the place in the edge list of the loop that Loops::kKeep keeps
   T* largest;           // a candidate for the bound from each block
   uint32_t candidates;
-  Kind kind;
-  Bound bound;
   bool drops_loops, keeps_last_loop;
-  T loop_weight, given_factor;
+  T added_weight, given_factor;
   Team team;
 
-  GCNKERN_DEVICE T weight_at(int32_t place) const { return weight ? __ldg(weight + place) : T(1); }
+  GCNKERN_DEVICE T weight_at(int32_t place) const {
+    return weight ? __ldg(static_cast<const T*>(weight) + place) : T(1);
+  }
+  GCNKERN_DEVICE T& diagonal_at(uint32_t row) const { return static_cast<T*>(diagonal)[row]; }
 };
 
 // Of some of a row's entries. Loops that may be dropped are not in the sums.
@@ -44,24 +34,20 @@ struct Tally {
   int64_t last_loop;  // one more than its place in the edge list, or zero
 };
 
-struct AddTallies {
-  GCNKERN_DEVICE Tally operator()(const Tally& a, const Tally& b) const {
-    return {a.degree + b.degree, a.negative + b.negative, larger(a.last_loop, b.last_loop)};
-  }
-};
+GCNKERN_DEVICE Tally add_tallies(const Tally& a, const Tally& b) {
+  return {a.degree + b.degree, a.negative + b.negative, larger(a.last_loop, b.last_loop)};
+}
 
-struct Larger {
-  template <typename T>
-  GCNKERN_DEVICE T operator()(T a, T b) const {
-    return larger(a, b);
-  }
-};
+template <typename V>
+GCNKERN_DEVICE V largest_in_block(V value) {
+  return join_block(value, [](V a, V b) { return larger(a, b); });
+}
 
 template <typename T>
 class Nodes {
  public:
   GCNKERN_DEVICE explicit Nodes(const NormalizeParams<T>& params)
-      : p_(params), side_(params.sides[params.owner]) {}
+      : p_(params), side_(params.sides[params.degrees_by_column]) {}
 
   // The block's teams take a row each from `first` on.
   GCNKERN_DEVICE void run(uint32_t first) {
@@ -77,22 +63,22 @@ class Nodes {
     const bool for_team = entries < kMostPerThread * size;
     const bool for_block = entries >= kMostPerThread * kWarpSize;
     Tally own = for_team && entries > 0 ? tally(row, member_of(p_.team), size) : Tally{};
-    own = join_threads(own, size, AddTallies{});
+    own = join_threads(own, size, add_tallies);
 
     unsigned threads = __ballot_sync(kWholeWarp, leads && !for_team && !for_block);
 #pragma unroll 1
     for (; threads; threads &= threads - 1) {
       const uint32_t thread = warp_index() * kWarpSize + __ffs(threads) - 1;
       const Tally sum =
-          join_threads(tally(row_of(thread), warp_lane(), kWarpSize), kWarpSize, AddTallies{});
+          join_threads(tally(row_of(thread), warp_lane(), kWarpSize), kWarpSize, add_tallies);
       if (threadIdx.x == thread) own = sum;
     }
 
     // Each round takes the last thread that still has such a row.
     bool waiting = leads && for_block;
 #pragma unroll 1
-    while (const uint32_t last = join_block(waiting ? threadIdx.x + 1 : 0, Larger{})) {
-      const Tally sum = join_block(tally(row_of(last - 1), threadIdx.x, kThreads), AddTallies{});
+    while (const uint32_t last = largest_in_block(waiting ? threadIdx.x + 1 : 0)) {
+      const Tally sum = join_block(tally(row_of(last - 1), threadIdx.x, kThreads), add_tallies);
       if (threadIdx.x + 1 != last) continue;
       own = sum;
       waiting = false;
@@ -103,7 +89,7 @@ class Nodes {
   GCNKERN_DEVICE T largest_radius() const { return largest_radius_; }
 
  private:
-  GCNKERN_DEVICE uint32_t offset(uint32_t row) const { return __ldg(side_.offsets + row); }
+  GCNKERN_DEVICE uint32_t offset(uint32_t row) const { return __ldg(side_.csr.offsets + row); }
   GCNKERN_DEVICE uint32_t length(uint32_t row) const { return offset(row + 1) - offset(row); }
 
   GCNKERN_DEVICE Tally tally(uint32_t row, uint32_t member, uint32_t members) const {
@@ -113,7 +99,7 @@ class Nodes {
     for (uint32_t entry = offset(row) + member; entry < end; entry += members) {
       const int32_t place = __ldg(side_.order + entry);
       const bool dropped =
-          p_.drops_loops && static_cast<uint32_t>(__ldg(side_.columns + entry)) == row;
+          p_.drops_loops && static_cast<uint32_t>(__ldg(side_.csr.columns + entry)) == row;
       const double weight = dropped ? 0 : p_.weight_at(place);
       sum.degree += weight;
       if (weight < 0) sum.negative -= weight;
@@ -125,22 +111,22 @@ class Nodes {
   GCNKERN_DEVICE void finish(uint32_t row, const Tally& sum) {
     const bool keeps = p_.keeps_last_loop && sum.last_loop > 0;
     if (keeps) p_.kept_loops[row] = sum.last_loop - 1;
-    const T added_loop = keeps ? 0 : p_.loop_weight;
+    const T added_loop = keeps ? 0 : p_.added_weight;
     const T degree = sum.degree + (keeps ? p_.weight_at(sum.last_loop - 1) : added_loop);
     const T scale = p_.scales[row] = scale_of(p_.kind, degree);
-    if (p_.diagonal) p_.diagonal[row] = diagonal_of(p_.kind, degree, scale, added_loop);
+    if (p_.diagonal) p_.diagonal_at(row) = diagonal_of(p_.kind, degree, scale, added_loop);
     if (p_.bound != Bound::kGershgorin) return;
     largest_radius_ = larger(largest_radius_, gershgorin_radius<T>(p_.kind, degree, sum.negative));
   }
 
   const NormalizeParams<T>& p_;
-  const SideView<T>& side_;
+  const Ordered& side_;
   T largest_radius_ = 0;
 };
 
 template <typename T>
 GCNKERN_DEVICE void offer_candidate(const NormalizeParams<T>& p, T largest) {
-  largest = join_block(largest, Larger{});
+  largest = largest_in_block(largest);
   if (threadIdx.x == 0) p.largest[blockIdx.x] = largest;
 }
 
@@ -162,19 +148,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 template <typename T, typename Visit>
 GCNKERN_DEVICE void for_each_weight(const NormalizeParams<T>& p, uint32_t which,
                                     const Visit& visit) {
-  const SideView<T>& side = p.sides[which];
+  const Ordered& side = p.sides[which];
 #pragma unroll 1
   for (uint32_t first = grid_thread() - warp_lane(); first < p.entries; first += grid_threads()) {
     const uint32_t entry = min(first + warp_lane(), p.entries - 1);
-    const uint32_t column = __ldg(side.columns + entry);
+    const uint32_t column = __ldg(side.csr.columns + entry);
     const int32_t place = __ldg(side.order + entry);
     T weight = p.weight_at(place);
-    const uint32_t row = row_of_entry(side.offsets, p.rows, first, entry);
+    const uint32_t row = row_of_entry(side.csr.offsets, p.rows, first, entry);
     if (row == column && p.drops_loops && !(p.keeps_last_loop && p.kept_loops[row] == place)) {
       weight = 0;
     }
-    const T own = __ldg(p.scales + (which == p.owner ? row : column));
-    const T other = __ldg(p.scales + (which == p.owner ? column : row));
+    const T own = __ldg(p.scales + (which == p.degrees_by_column ? row : column));
+    const T other = __ldg(p.scales + (which == p.degrees_by_column ? column : row));
     if (entry == first + warp_lane()) {
       visit(entry, place, row == column, entry_of(p.kind, weight, own, other));
     }
@@ -184,9 +170,9 @@ GCNKERN_DEVICE void for_each_weight(const NormalizeParams<T>& p, uint32_t which,
 template <typename T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     largest_kernel(const NormalizeParams<T> p) {
-  T largest = p.diagonal[0];
+  T largest = p.diagonal_at(0);
   for (uint32_t row = grid_thread(); row < p.rows; row += grid_threads()) {
-    largest = larger(largest, p.diagonal[row]);
+    largest = larger(largest, p.diagonal_at(row));
   }
   for_each_weight(p, 0, [&](uint32_t, int32_t, bool is_loop, T weight) {
     if (!is_loop) largest = larger(largest, weight);
@@ -204,40 +190,25 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     for (uint32_t at = threadIdx.x; at < p.candidates; at += kThreads) {
       largest = larger(largest, p.largest[at]);
     }
-    factor = rescaling_of(p.bound, join_block(largest, Larger{}));
+    factor = rescaling_of(p.bound, largest_in_block(largest));
   }
   for_each_weight(p, blockIdx.y, [&](uint32_t entry, int32_t place, bool, T weight) {
-    p.sides[blockIdx.y].values[entry] = weight * factor;
-    if (blockIdx.y == 0) p.values[place] = weight * factor;
+    static_cast<T*>(p.sides[blockIdx.y].values)[entry] = weight * factor;
+    if (blockIdx.y == 0) static_cast<T*>(p.values)[place] = weight * factor;
   });
   if (blockIdx.y != 0 || !p.diagonal || p.bound == Bound::kNone) return;
   for (uint32_t row = grid_thread(); row < p.rows; row += grid_threads()) {
-    p.diagonal[row] = p.diagonal[row] * factor - 1;
+    p.diagonal_at(row) = p.diagonal_at(row) * factor - 1;
   }
-}
-
-template <typename T>
-SideView<T> view_of(const Ordered& side) {
-  return {side.csr.offsets, side.csr.columns, side.order, static_cast<T*>(side.values)};
 }
 
 template <typename T>
 void normalize_as(const Context& context, const Normalization& work, Workspace& workspace) {
-  const Csr& csr = work.by_row.csr;
-  NormalizeParams<T> p{};
-  p.sides[0] = view_of<T>(work.by_row);
-  p.sides[1] = view_of<T>(work.by_column);
-  p.owner = work.degrees_by_column;
-  p.rows = csr.rows;
-  p.entries = csr.entries;
-  p.weight = static_cast<const T*>(work.weight);
-  p.values = static_cast<T*>(work.values);
-  p.diagonal = static_cast<T*>(work.diagonal);
-  p.kind = work.kind;
-  p.bound = work.bound;
+  const Csr& csr = work.sides[0].csr;
+  NormalizeParams<T> p{work, static_cast<uint32_t>(csr.rows), static_cast<uint32_t>(csr.entries)};
   p.keeps_last_loop = work.has_loops && work.loops == Loops::kKeep;
   p.drops_loops = p.keeps_last_loop || (work.has_loops && work.loops == Loops::kReplace);
-  p.loop_weight = work.loops == Loops::kNone ? 0 : work.loop_weight;
+  p.added_weight = work.loops == Loops::kNone ? 0 : work.loop_weight;
   p.given_factor = work.bound == Bound::kGiven ? 2 / work.lambda_max : 1;
   const bool sums = p.weight || p.drops_loops;
   p.team = {sums ? lanes_log2_covering(csr.entries / (csr.rows * kInFlight)) : 0, 0};
@@ -262,16 +233,16 @@ void normalize_as(const Context& context, const Normalization& work, Workspace& 
     p.candidates = grid(items).blocks.x;
   }
   launch(context, "normalising the weights", weights_kernel<T>,
-         grid(items, work.by_column.csr.offsets ? 2 : 1), p);
+         grid(items, work.sides[1].csr.offsets ? 2 : 1), p);
 }
 
 }  // namespace
 
-void normalize(const Context& context, const Normalization& work, Workspace& workspace) {
-  if (work.degrees_by_column && !work.by_column.csr.offsets) {
+void Engine::normalize(const Normalization& work, Workspace& workspace) const {
+  if (work.degrees_by_column && !work.sides[1].csr.offsets) {
     throw std::invalid_argument("gcnkern: on a GPU, degrees by column need the transposed pattern");
   }
-  if (work.by_row.csr.rows == 0) return;
+  if (work.sides[0].csr.rows == 0) return;
   if (work.wide) {
     normalize_as<double>(context, work, workspace);
   } else {

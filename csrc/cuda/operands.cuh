@@ -21,25 +21,21 @@ template <typename Op, typename T>
 struct Operands {
   using Acc = Accumulator<T>;
 
-  explicit Operands(const Walk& walk)
-      : matrix(matrix_of<Acc>({walk.csr, walk.operands[0].data, nullptr})),
-        order(walk.order),
-        entries(walk.csr.entries),
-        setting(walk.setting) {
+  explicit Operands(const Walk& walk) : csr(walk.csr), order(walk.order), setting(walk.setting) {
     std::copy_n(walk.operands, kOperandCount<Op>, dense);
   }
 
   template <size_t kAt>
   GCNKERN_DEVICE Stored<Op, kAt, T>* address(uint32_t index, Place place) const {
     using S = Stored<Op, kAt, T>;
-    const View<S> view = view_of<S>(dense[kAt]);
-    return kHolds<Op, kAt> == Holds::kNumber ? view.data + index
-                                             : view.at(place.batch, index, place.column);
+    if (kHolds<Op, kAt> == Holds::kNumber) return static_cast<S*>(dense[kAt].data) + index;
+    return address_in<S>(dense[kAt], index, place);
   }
 
-  Matrix<Acc> matrix;
+  GCNKERN_DEVICE const Acc* weights() const { return static_cast<const Acc*>(dense[0].data); }
+
+  Csr csr;
   const int32_t* order;
-  uint32_t entries;
   Acc setting;
   Dense dense[kOperandCount<Op>];
 };
@@ -77,8 +73,7 @@ struct Input {
   Bits<Stored<Op, kAt, T>, kCount> bits{};
 };
 
-// All the inputs at one entry. `load` only requests them, so that several entries' can be in
-// flight.
+// All the inputs at one entry. `load` only requests them, so that more can be in flight.
 template <typename Op, typename T, int kSize, typename = InputIndices<Op>>
 struct Terms;
 

@@ -145,63 +145,23 @@ GCNKERN_DEVICE void add_product(Pack<Acc, kSize>& sum, const Pack<Acc, kSize>& l
   for (int i = 0; i < kSize; ++i) sum.at[i] += left.at[i] * right.at[i];
 }
 
-// Each element also has a factor of its own. Those are only promised an element's alignment.
-template <typename Acc, int kSize>
-GCNKERN_DEVICE void add_scaled(Pack<Acc, kSize>& sum, Acc scale, const Acc* factors,
-                               const Pack<Acc, kSize>& term) {
+// A number for each column, times `scale`. They are only promised an element's alignment.
+template <int kSize, typename Acc>
+GCNKERN_DEVICE Pack<Acc, kSize> load_each(const Acc* numbers, Acc scale = 1, int64_t left = kSize) {
+  Pack<Acc, kSize> pack;
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) sum.at[i] += scale * __ldg(factors + i) * term.at[i];
+  for (int i = 0; i < kSize; ++i) pack.at[i] = i < left ? scale * __ldg(numbers + i) : 0;
+  return pack;
 }
 
-// A bias is only promised the alignment of its elements.
-template <typename Acc, int kSize>
-GCNKERN_DEVICE void add_bias(Pack<Acc, kSize>& sum, const Acc* bias, int64_t left = kSize) {
-#pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    if (i < left) sum.at[i] += __ldg(bias + i);
-  }
+GCNKERN_DEVICE uint32_t length_of(const Csr& csr, uint32_t row) {
+  return __ldg(csr.offsets + row + 1) - __ldg(csr.offsets + row);
 }
 
-// A Dense with its element type.
-template <typename T>
-struct View {
-  T* data;
-  int64_t batch_stride, row_stride;
-
-  GCNKERN_DEVICE T* at(int64_t batch, uint32_t row, int64_t column) const {
-    return data + (batch * batch_stride + row * row_stride + column);
-  }
-};
-
-template <typename T>
-GCNKERN_INLINE View<T> view_of(Dense dense) {
-  return {static_cast<T*>(dense.data), dense.batch_stride, dense.row_stride};
-}
-
-// An Operator with its weights' type.
-template <typename Acc>
-struct Matrix {
-  const int32_t* offsets;
-  const int32_t* columns;
-  const Acc* values;
-  const Acc* diagonal;
-  uint32_t rows;
-
-  GCNKERN_DEVICE uint32_t length(uint32_t row) const {
-    return __ldg(offsets + row + 1) - __ldg(offsets + row);
-  }
-
-  // Of the segment's whole row, and zero for a plan's padding.
-  GCNKERN_DEVICE uint32_t length(const Segment& segment) const {
-    return segment.parts == 1 || segment.end == 0 ? segment.end - segment.begin
-                                                  : length(segment.row);
-  }
-};
-
-template <typename Acc>
-Matrix<Acc> matrix_of(const Operator& op) {
-  return {op.csr.offsets, op.csr.columns, static_cast<const Acc*>(op.values),
-          static_cast<const Acc*>(op.diagonal), static_cast<uint32_t>(op.csr.rows)};
+// Of the segment's whole row, and zero for a plan's padding.
+GCNKERN_DEVICE uint32_t length_of(const Csr& csr, const Segment& segment) {
+  const bool is_whole = segment.parts == 1 || segment.end == 0;
+  return is_whole ? segment.end - segment.begin : length_of(csr, segment.row);
 }
 
 template <typename T, int kPackSize>

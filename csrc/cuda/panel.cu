@@ -1,25 +1,20 @@
 // All orders of a recurrence in one launch. Feature columns are independent, so a block takes a
 // panel of them for every node into shared memory, and needs only a barrier between orders.
 #include "cuda/launch.cuh"
-#include "cuda/panel.h"
 #include "cuda/warp.cuh"
 
 namespace gcnkern::cuda {
 namespace {
 
 template <typename T>
-struct PanelParams {
-  using Acc = Accumulator<T>;
-  Matrix<Acc> matrix;
+struct PanelParams : Recurrence {
+  Csr csr;
+  const Accumulator<T>* values;
+  const Accumulator<T>* diagonal;
   Plan plan;
-  Form form;
-  View<T> input, output;
-  const Acc* coefficients;
-  const Acc* bias;
-  int64_t terms, term_stride, width;
-  uint32_t tiles, staged, long_row;
+  int64_t width;
+  uint32_t rows, tiles, staged, long_row;
   Team team;
-  bool monomial, per_column;
 };
 
 // One thread's view of its block's panel. A cell is one pack of one node.
@@ -32,23 +27,23 @@ class Panel {
   GCNKERN_DEVICE explicit Panel(const PanelParams<T>& params)
       : s_(params),
         place_(place_of<kSize>(s_.team, blockIdx.x / s_.tiles, blockIdx.x % s_.tiles, s_.width)) {
-    const uint32_t cells = s_.matrix.rows << s_.team.lanes_log2;
+    const uint32_t cells = s_.rows << s_.team.lanes_log2;
     Cell* const base = reinterpret_cast<Cell*>(shared_memory);
     latest_ = base;
     older_ = base + cells;
     input_ = base + 2 * cells;
     staged_values_ = reinterpret_cast<Acc*>(base + panel_buffers(s_.form) * cells);
-    staged_columns_ = reinterpret_cast<int32_t*>(staged_values_ + s_.staged * s_.matrix.rows);
+    staged_columns_ = reinterpret_cast<int32_t*>(staged_values_ + s_.staged * s_.rows);
   }
 
   // Stored slot by slot, so that threads on adjacent rows read adjacent banks.
   GCNKERN_DEVICE void stage_entries() {
-    for (uint32_t row = threadIdx.x; row < s_.matrix.rows; row += blockDim.x) {
+    for (uint32_t row = threadIdx.x; row < s_.rows; row += blockDim.x) {
       const uint32_t begin = offset(row), count = min(offset(row + 1) - begin, s_.staged);
 #pragma unroll kInFlight
       for (uint32_t slot = 0; slot < count; ++slot) {
-        staged_values_[slot * s_.matrix.rows + row] = __ldg(s_.matrix.values + begin + slot);
-        staged_columns_[slot * s_.matrix.rows + row] = __ldg(s_.matrix.columns + begin + slot);
+        staged_values_[slot * s_.rows + row] = __ldg(s_.values + begin + slot);
+        staged_columns_[slot * s_.rows + row] = __ldg(s_.csr.columns + begin + slot);
       }
     }
   }
@@ -56,7 +51,7 @@ class Panel {
   // T_0 for a basis; otherwise Clenshaw's last b, which is the last addend.
   GCNKERN_DEVICE void load_first_term() {
     const int64_t term = s_.form == Form::kClenshaw ? s_.terms - 1 : 0;
-    for (uint32_t row = first_row(); row < s_.matrix.rows; row += rows_per_round()) {
+    for (uint32_t row = first_row(); row < s_.rows; row += rows_per_round()) {
       const auto bits = load_constant<kSize>(address(s_.input, term, row));
       Cell value = unpack<T, kSize>(bits);
       if (s_.form == Form::kBasis && place_.inside) {
@@ -84,26 +79,27 @@ class Panel {
  private:
   GCNKERN_DEVICE uint32_t first_row() const { return threadIdx.x >> s_.team.lanes_log2; }
   GCNKERN_DEVICE uint32_t rows_per_round() const { return blockDim.x >> s_.team.lanes_log2; }
-  GCNKERN_DEVICE uint32_t offset(uint32_t row) const { return __ldg(s_.matrix.offsets + row); }
+  GCNKERN_DEVICE uint32_t offset(uint32_t row) const { return __ldg(s_.csr.offsets + row); }
 
   GCNKERN_DEVICE uint32_t cell(uint32_t row) const {
     return (row << s_.team.lanes_log2) + lane_of(s_.team);
   }
 
-  GCNKERN_DEVICE T* address(const View<T>& view, int64_t term, uint32_t row) const {
-    return view.at(place_.batch, row, place_.column) + term * s_.term_stride;
+  GCNKERN_DEVICE T* address(const Dense& dense, int64_t term, uint32_t row) const {
+    return address_in<T>(dense, row, place_) + term * s_.term_stride;
   }
 
   GCNKERN_DEVICE Cell addend(int64_t term, uint32_t row) const {
     if (s_.form == Form::kClenshaw) {
       return unpack<T, kSize>(load_constant<kSize>(address(s_.input, term, row)));
     }
+    const Acc* coefficients = static_cast<const Acc*>(s_.coefficients);
     Cell value{};
     if (s_.per_column) {
-      add_scaled(value, Acc(1), s_.coefficients + term * s_.width + place_.column,
-                 input_[cell(row)]);
+      add_product(value, load_each<kSize>(coefficients + term * s_.width + place_.column),
+                  input_[cell(row)]);
     } else if (s_.form == Form::kFilter) {
-      add_scaled(value, __ldg(s_.coefficients + term), input_[cell(row)]);
+      add_scaled(value, __ldg(coefficients + term), input_[cell(row)]);
     }
     return value;
   }
@@ -112,27 +108,26 @@ class Panel {
                                    uint32_t stride) const {
 #pragma unroll 2
     for (uint32_t entry = begin; entry < end; entry += stride) {
-      const uint32_t column = __ldg(s_.matrix.columns + entry);
-      add_scaled(product, __ldg(s_.matrix.values + entry), latest_[cell(column)]);
+      const uint32_t column = __ldg(s_.csr.columns + entry);
+      add_scaled(product, __ldg(s_.values + entry), latest_[cell(column)]);
     }
   }
 
   GCNKERN_DEVICE void finish(int64_t term, uint32_t row, Cell product, Cell value) const {
     const bool basis = s_.form == Form::kBasis;
-    if (s_.matrix.diagonal) {
-      add_scaled(product, __ldg(s_.matrix.diagonal + row), latest_[cell(row)]);
-    }
+    if (s_.diagonal) add_scaled(product, __ldg(s_.diagonal + row), latest_[cell(row)]);
     if (!s_.monomial) add_scaled(value, Acc(-1), older_[cell(row)]);
     add_scaled(value, Acc(growth(s_.monomial, basis ? term : term + 1)), product);
     older_[cell(row)] = value;
     if (!place_.inside || !(basis || term == 0)) return;
-    if (s_.bias) add_bias(value, s_.bias + place_.column);
+    const Acc* bias = static_cast<const Acc*>(s_.bias);
+    if (bias) merge(value, load_each<kSize>(bias + place_.column));
     store_bits<T, kSize>(address(s_.output, term, row), repack<T>(value));
   }
 
   GCNKERN_DEVICE void run_short_rows(int64_t term) const {
 #pragma unroll 1
-    for (uint32_t row = first_row(); row < s_.matrix.rows; row += rows_per_round()) {
+    for (uint32_t row = first_row(); row < s_.rows; row += rows_per_round()) {
       const uint32_t begin = offset(row), end = offset(row + 1);
       if (end - begin >= s_.long_row) continue;
       const Cell value = addend(term, row);
@@ -140,7 +135,7 @@ class Panel {
       Cell product{};
 #pragma unroll kInFlight
       for (uint32_t slot = 0; slot < count; ++slot) {
-        const uint32_t entry = slot * s_.matrix.rows + row;
+        const uint32_t entry = slot * s_.rows + row;
         add_scaled(product, staged_values_[entry], latest_[cell(staged_columns_[entry])]);
       }
       add_unstaged(product, begin + count, end, 1);
@@ -155,7 +150,7 @@ class Panel {
     for (uint32_t index = threadIdx.x / kWarpSize; index < s_.plan.size;
          index += blockDim.x / kWarpSize) {
       const Segment segment = s_.plan.segments[index];
-      if (s_.matrix.length(segment) < s_.long_row) break;
+      if (length_of(s_.csr, segment) < s_.long_row) break;
       if (segment.parts == 0) continue;
       const uint32_t row = segment.row;
       Cell product{};
@@ -185,39 +180,25 @@ __global__ void __launch_bounds__(kMaxPanelWarps* kWarpSize, 1)
   }
 }
 
-template <typename T, int kSize>
-void launch_panels(const Context& context, const Operator& op, const Signals& signals,
-                   const Recurrence& r, const PanelChoice& choice) {
-  using Acc = Accumulator<T>;
-  PanelParams<T> s{};
-  s.matrix = matrix_of<Acc>(op);
-  s.plan = plan_of(op.csr);
-  s.form = r.form;
-  s.input = view_of<T>(r.input);
-  s.output = view_of<T>(r.output);
-  s.coefficients = static_cast<const Acc*>(r.coefficients);
-  s.bias = static_cast<const Acc*>(r.bias);
-  s.monomial = r.monomial;
-  s.per_column = r.per_column;
-  s.terms = r.terms;
-  s.term_stride = r.term_stride;
-  s.width = signals.width;
-  s.tiles = choice.tiles;
-  s.staged = choice.staged;
-  s.long_row = s.plan.size > 0 ? long_row_near(choice.staged + 1) : UINT32_MAX;
-  s.team = {choice.lanes_log2, 0};
-  launch(context, "launching the recurrence", panel_kernel<T, kSize>,
-         {dim3(signals.batch * choice.tiles), choice.threads, choice.shared_bytes}, s);
-}
-
 }  // namespace
 
-void run_panels(const Context& context, const Operator& op, const Signals& signals,
-                const Recurrence& r, const PanelChoice& choice) {
-  visit_variant<kPackBytes / sizeof(float)>(signals.dtype, choice.pack, [&](auto variant) {
-    using V = decltype(variant);
-    launch_panels<typename V::Element, V::kSize>(context, op, signals, r, choice);
+bool Engine::run_panels(const Operator& op, const Signals& signals, const Recurrence& r) const {
+  const auto choice = choose_panel(context, op.csr, signals, r);
+  if (!choice) return false;
+  const Plan plan = plan_of(op.csr);
+  const Team team{choice->lanes_log2, 0};
+  const uint32_t rows = op.csr.rows, tiles = choice->tiles, staged = choice->staged;
+  const uint32_t long_row = plan.size > 0 ? long_row_near(staged + 1) : UINT32_MAX;
+  visit_variant<kPackBytes / sizeof(float)>(signals.dtype, choice->pack, [&](auto variant) {
+    using T = typename decltype(variant)::Element;
+    const auto* values = static_cast<const Accumulator<T>*>(op.values);
+    const auto* diagonal = static_cast<const Accumulator<T>*>(op.diagonal);
+    const PanelParams<T> params{r,    op.csr, values, diagonal, plan, signals.width,
+                                rows, tiles,  staged, long_row, team};
+    launch(context, "launching the recurrence", panel_kernel<T, variant.kSize>,
+           {dim3(signals.batch * tiles), choice->threads, choice->shared_bytes}, params);
   });
+  return true;
 }
 
 }  // namespace gcnkern::cuda

@@ -7,7 +7,6 @@
 #include <cassert>
 #include <vector>
 
-#include "cuda/block.cuh"
 #include "cuda/counting.cuh"
 #include "cuda/launch.cuh"
 
@@ -133,11 +132,9 @@ struct LongRows {
   }
 };
 
-struct Merge {
-  GCNKERN_INLINE Report operator()(Report a, Report b) const {
-    return {a.flags | b.flags, a.segments + b.segments, a.split_segments + b.split_segments};
-  }
-};
+__host__ GCNKERN_DEVICE Report merge_reports(Report a, Report b) {
+  return {a.flags | b.flags, a.segments + b.segments, a.split_segments + b.split_segments};
+}
 
 GCNKERN_DEVICE void survey(const PrepareParams& p, const SideParams& side) {
   Report report{};
@@ -148,7 +145,7 @@ GCNKERN_DEVICE void survey(const PrepareParams& p, const SideParams& side) {
     if (key == other) report.flags |= kHasLoops;
     if (edge > 0 && side.keys.unchecked(edge - 1) > key) report.flags |= kUnsorted;
   }
-  report = join_block(report, Merge{});
+  report = join_block(report, merge_reports);
   if (threadIdx.x != 0) return;
   side.reports[blockIdx.x] = report;
   const bool refuses = p.asserts && (report.flags & kOutOfRange);
@@ -198,7 +195,7 @@ GCNKERN_DEVICE void count_plan(const PrepareParams& p, const SideParams& side) {
     report.segments += segments;
     if (bin <= rows.bin(p.split_row)) report.split_segments += segments;
   }
-  report = join_block(report, Merge{});
+  report = join_block(report, merge_reports);
   if (threadIdx.x != 0) return;
   // Not the flags, which other blocks are reading.
   side.reports[blockIdx.x].segments = report.segments;
@@ -278,7 +275,7 @@ class Preparer {
     read_back(context_, reports.data(), p_.sides[0].reports, reports.size() * sizeof(Report));
     Report totals[2] = {};
     for (size_t at = 0; at < reports.size(); ++at) {
-      totals[at / blocks_] = Merge{}(totals[at / blocks_], reports[at]);
+      totals[at / blocks_] = merge_reports(totals[at / blocks_], reports[at]);
     }
     if (totals[0].flags & kOutOfRange) return {false, true};
     if (work_.trims && totals[0].segments + totals[1].segments > 0) {
@@ -317,7 +314,7 @@ class Preparer {
   }
 
   void allocate_plan(int index, int64_t words) {
-    p_.sides[index].plan = side(index).plan->allocate(words);
+    p_.sides[index].plan = side(index).allocate_plan(words);
     p_.sides[index].plan_size = words;
   }
 
@@ -339,7 +336,7 @@ class Preparer {
 
 }  // namespace
 
-Findings prepare(const Context& context, const Preparation& work, Workspace& workspace) {
+Findings Engine::prepare(const Preparation& work, Workspace& workspace) const {
   return Preparer(context, work, workspace).run();
 }
 

@@ -27,7 +27,7 @@ struct StoreResults {
     for (int i = 0; i < kSize; ++i) {
       const auto result = partial.at[i].template result<kOutput>(is_empty, s.setting);
       if constexpr (kHolds<Op, kAt> == Holds::kWinners) {
-        results.at[i] = is_empty ? s.entries : __ldg(s.order + result);
+        results.at[i] = is_empty ? s.csr.entries : __ldg(s.order + result);
       } else {
         results.at[i] = narrow<T>(result);
       }
@@ -47,9 +47,9 @@ struct RowWalk {
     return place_of<kSize>(team, first_batch + blockIdx.z, first_tile + blockIdx.y, packs * kSize);
   }
 
-  GCNKERN_DEVICE Result& partial_at(uint32_t segment, Place place) const {
-    return partials[(place.batch * plan.split_bound + segment) * packs +
-                    uint64_t(place.column) / kSize];
+  GCNKERN_DEVICE Result* partial_at(uint32_t segment, Place place) const {
+    const int64_t first = place.batch * plan.split_bound * packs + place.column / kSize;
+    return partials + first + segment * packs;
   }
 
   GCNKERN_DEVICE void run_short_rows(Place place) const {
@@ -57,11 +57,12 @@ struct RowWalk {
     const uint32_t row =
         (blockIdx.x - segment_blocks) * (blockDim.x >> size_log2) + (threadIdx.x >> size_log2);
     uint32_t begin = 0, length = 0;
-    if (row < s.matrix.rows) {
-      begin = __ldg(s.matrix.offsets + row);
-      length = __ldg(s.matrix.offsets + row + 1) - begin;
+    const bool exists = row < static_cast<uint32_t>(s.csr.rows);
+    if (exists) {
+      begin = __ldg(s.csr.offsets + row);
+      length = __ldg(s.csr.offsets + row + 1) - begin;
     }
-    const bool owned = row < s.matrix.rows && length < long_row;
+    const bool owned = exists && length < long_row;
     const bool writes = owned && place.inside && split_of(team) == 0;
 
     const Gather<Op, T, kSize> gather(s, place, team, row, begin, owned ? length : 0, streams);
@@ -76,7 +77,7 @@ struct RowWalk {
 #pragma unroll 1
     for (uint32_t index = blockIdx.x; index < plan.size; index += segment_blocks) {
       const Segment segment = plan.segments[index];
-      if (s.matrix.length(segment) < long_row) break;
+      if (length_of(s.csr, segment) < long_row) break;
 
       const uint32_t row = segment.row, length = segment.end - segment.begin;
       const uint32_t share = (length + block_warps() - 1) / block_warps();
@@ -87,7 +88,7 @@ struct RowWalk {
         if (segment.parts == 1) {
           finish.write(s, row, place, finish.prepare(row, place), result, false);
         } else {
-          partial_at(index, place) = result;
+          *partial_at(index, place) = result;
         }
       });
     }
@@ -100,14 +101,14 @@ struct RowWalk {
     for (uint32_t index = grid_thread() / kWarpSize; index < plan.split_bound;
          index += grid_threads() / kWarpSize) {
       const Segment segment = plan.segments[index];
-      if (segment.parts == 1 || s.matrix.length(segment) < long_row) break;
+      if (segment.parts == 1 || length_of(s.csr, segment) < long_row) break;
       if (segment.parts == 0) continue;
 
       Result result = start_at<Op, T, kSize>(segment.begin);
 #pragma unroll kInFlight
       for (int part = split_of(wide); part < segment.parts; part += wide.splits()) {
         // Copied whole: through a reference it would be loaded element by element.
-        const Result partial = partial_at(index + part, place);
+        const Result partial = *partial_at(index + part, place);
         merge(result, partial);
       }
       join_splits(result, wide);

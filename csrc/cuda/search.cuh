@@ -19,9 +19,11 @@ GCNKERN_DEVICE uint32_t search_together(const int32_t* offsets, uint32_t rows, i
   return low;
 }
 
-// The row of an entry, known to be `low` or, usually not far, after it.
-GCNKERN_DEVICE uint32_t search_from(const int32_t* offsets, uint32_t rows, uint32_t low,
-                                    int32_t entry) {
+// The whole warp must call this together, with the same `first` and no entry before it. An entry's
+// row is usually not far after the first one's.
+GCNKERN_DEVICE uint32_t row_of_entry(const int32_t* offsets, uint32_t rows, int32_t first,
+                                     int32_t entry) {
+  uint32_t low = search_together(offsets, rows, first);
   const auto reached = [&](uint32_t row) { return row < rows && __ldg(offsets + row) <= entry; };
   uint32_t stride = 1;
   for (; reached(low + stride); stride *= 2) low += stride;
@@ -29,12 +31,6 @@ GCNKERN_DEVICE uint32_t search_from(const int32_t* offsets, uint32_t rows, uint3
     if (reached(low + stride)) low += stride;
   }
   return low;
-}
-
-// The whole warp must call this together, with the same `first` and no entry before it.
-GCNKERN_DEVICE uint32_t row_of_entry(const int32_t* offsets, uint32_t rows, int32_t first,
-                                     int32_t entry) {
-  return search_from(offsets, rows, search_together(offsets, rows, first), entry);
 }
 
 }  // namespace gcnkern::cuda

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <list>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -21,118 +22,99 @@ constexpr int kMaxSortWarps = 32;
 // However the thresholds are set, a row of this many entries gets a block.
 constexpr int kAlwaysLongRow = 512;
 
+// GCNKERN_CUDA_TUNING, which each call reads again, so that one process can sweep.
+class Settings {
+ public:
+  Settings() {
+    const char* text = std::getenv("GCNKERN_CUDA_TUNING");
+    for (std::string_view rest = text ? text : ""; !rest.empty();) {
+      unread_.emplace_back(rest.substr(0, rest.find(',')));
+      rest.remove_prefix(std::min(unread_.back().size() + 1, rest.size()));
+    }
+  }
+
+  int read(const char* name, int value, int lowest, int highest = 1 << 20) {
+    if (unread_.empty()) return value;
+    names_.append(" ").append(name);
+    const std::string start = std::string(name) + "=";
+    unread_.remove_if([&](const std::string& setting) {
+      if (setting.rfind(start, 0) != 0) return false;
+      const char* end = setting.data() + setting.size();
+      const auto parsed = std::from_chars(setting.data() + start.size(), end, value);
+      if (parsed.ec != std::errc() || parsed.ptr != end || value < lowest || value > highest) {
+        refuse(setting,
+               "an integer from " + std::to_string(lowest) + " to " + std::to_string(highest));
+      }
+      return true;
+    });
+    return value;
+  }
+
+  void check_all_were_read() const {
+    if (!unread_.empty()) refuse(unread_.front(), "name=value, with one of:" + names_);
+  }
+
+ private:
+  static void refuse(const std::string& setting, const std::string& expected) {
+    throw std::invalid_argument("gcnkern: GCNKERN_CUDA_TUNING has '" + setting + "'; expected " +
+                                expected);
+  }
+
+  std::list<std::string> unread_;
+  std::string names_;
+};
+
+// Each has its name, its default, and its lowest and highest values.
 struct Tuning {
+  Tuning() { given.check_all_were_read(); }
+
+  Settings given;
+
   // A block lasts as long as its longest row, so small blocks idle less.
-  int block_warps = 4;
+  int block_warps = given.read("block_warps", 4, 1, kMaxBlockWarps);
   // A row's entries are split over more lanes while the mean row leaves each this many.
-  int entries_per_split = 8;
+  int entries_per_split = given.read("entries_per_split", 8, 1);
   // With fewer threads than this for each multiprocessor, latency sets the time: split further.
-  int busy_threads = 1024;
+  int busy_threads = given.read("busy_threads", 1024, 0);
   // A row that would leave each split this many entries goes to a whole block instead.
-  int long_row_per_split = 48;
+  int long_row_per_split = given.read("long_row_per_split", 48, 1, kAlwaysLongRow);
   // On a busy device it must also be this many times the mean row. The plan runs rows by length,
   // which loses the locality of the nodes' order, so typical rows should stay out of it.
-  int long_row_per_mean = 4;
+  int long_row_per_mean = given.read("long_row_per_mean", 4, 0, kAlwaysLongRow);
   // Blocks for each multiprocessor that take turns over the long rows.
-  int segment_blocks = 32;
+  int segment_blocks = given.read("segment_blocks", 32, 1);
   // The same for the launch that joins split rows. A plan's length only bounds their number.
-  int join_blocks = 4;
+  int join_blocks = given.read("join_blocks", 4, 1);
   // The share of L2 that one feature tile of x may fill.
-  int l2_percent = 50;
+  int l2_percent = given.read("l2_percent", 50, 1);
   // Each tile reads the 8 bytes of every entry again, which narrower tiles would not repay.
-  int min_tile_bytes = 128;
+  int min_tile_bytes = given.read("min_tile_bytes", 128, 16, 512);
   // Below this mean degree, too few gathers repeat for tiling to pay.
-  int min_tiled_degree = 8;
+  int min_tiled_degree = given.read("min_tiled_degree", 8, 0);
   // Tiles that would keep fewer of their lanes at work than this are halved.
-  int min_lane_percent = 75;
+  int min_lane_percent = given.read("min_lane_percent", 75, 0, 100);
   // From this mean degree on, gathers of 16 bytes repay a padded copy of features that lack them.
-  int min_padded_degree = 16;
+  int min_padded_degree = given.read("min_padded_degree", 16, 0);
   // Entries that fill more of L2 than this are gone before their next use, and only push x out.
-  int streamed_l2_percent = 100;
+  int streamed_l2_percent = given.read("streamed_l2_percent", 100, 0);
   // The one-launch recurrence needs a panel for this share of the multiprocessors...
-  int min_panel_percent = 25;
+  int min_panel_percent = given.read("min_panel_percent", 25, 0);
   // ...and makes panels wider for as long as this share still gets one.
-  int wide_panel_percent = 90;
+  int wide_panel_percent = given.read("wide_panel_percent", 90, 0);
   // A panel narrower than 16 bytes scatters its accesses, which fewer terms would not repay.
-  int min_narrow_terms = 5;
-  int panel_warps = kMaxPanelWarps;
+  int min_narrow_terms = given.read("min_narrow_terms", 5, 0);
+  int panel_warps = given.read("panel_warps", kMaxPanelWarps, 1, kMaxPanelWarps);
 
   // The rest act when a graph is prepared.
 
   // A row is split once it is longer than a segment. All entries would fill this many segments for
   // each multiprocessor, so that a hub takes no longer than the rest of the graph...
-  int segments_per_multiprocessor = 32;
+  int segments_per_multiprocessor = given.read("segments_per_multiprocessor", 32, 1);
   // ...but a split costs a second launch, which shorter rows than this would not repay.
-  int min_split_row = 256;
+  int min_split_row = given.read("min_split_row", 256, 2 * kListedRow);
   // One block prepares a graph with up to this many entries and rows, in one launch.
-  int one_block_items = 16384;
-  int sort_warps = kMaxSortWarps;
+  int one_block_items = given.read("one_block_items", 16384, 0);
+  int sort_warps = given.read("sort_warps", kMaxSortWarps, 1, kMaxSortWarps);
 };
-
-struct TuningField {
-  using Member = int Tuning::*;
-  std::string_view name;
-  Member member;
-  int lowest, highest;
-};
-
-constexpr int kUnbounded = 1 << 20;
-constexpr TuningField kTuningFields[] = {
-    {"block_warps", &Tuning::block_warps, 1, kMaxBlockWarps},
-    {"entries_per_split", &Tuning::entries_per_split, 1, kUnbounded},
-    {"busy_threads", &Tuning::busy_threads, 0, kUnbounded},
-    {"long_row_per_split", &Tuning::long_row_per_split, 1, kAlwaysLongRow},
-    {"long_row_per_mean", &Tuning::long_row_per_mean, 0, kAlwaysLongRow},
-    {"segment_blocks", &Tuning::segment_blocks, 1, kUnbounded},
-    {"join_blocks", &Tuning::join_blocks, 1, kUnbounded},
-    {"l2_percent", &Tuning::l2_percent, 1, kUnbounded},
-    {"min_tile_bytes", &Tuning::min_tile_bytes, 16, 512},
-    {"min_tiled_degree", &Tuning::min_tiled_degree, 0, kUnbounded},
-    {"min_lane_percent", &Tuning::min_lane_percent, 0, 100},
-    {"min_padded_degree", &Tuning::min_padded_degree, 0, kUnbounded},
-    {"streamed_l2_percent", &Tuning::streamed_l2_percent, 0, kUnbounded},
-    {"segments_per_multiprocessor", &Tuning::segments_per_multiprocessor, 1, kUnbounded},
-    {"min_split_row", &Tuning::min_split_row, 2 * kListedRow, kUnbounded},
-    {"one_block_items", &Tuning::one_block_items, 0, kUnbounded},
-    {"sort_warps", &Tuning::sort_warps, 1, kMaxSortWarps},
-    {"min_panel_percent", &Tuning::min_panel_percent, 0, kUnbounded},
-    {"wide_panel_percent", &Tuning::wide_panel_percent, 0, kUnbounded},
-    {"min_narrow_terms", &Tuning::min_narrow_terms, 0, kUnbounded},
-    {"panel_warps", &Tuning::panel_warps, 1, kMaxPanelWarps},
-};
-
-inline void apply_setting(Tuning& tuning, std::string_view setting) {
-  const std::string subject = "gcnkern: GCNKERN_CUDA_TUNING has '" + std::string(setting) + "'";
-  const size_t equals = setting.find('=');
-  std::string names;
-  for (const TuningField& field : kTuningFields) {
-    names.append(" ").append(field.name);
-    if (equals == setting.npos || field.name != setting.substr(0, equals)) continue;
-    int value = 0;
-    const char* end = setting.data() + setting.size();
-    const auto parsed = std::from_chars(setting.data() + equals + 1, end, value);
-    if (parsed.ec != std::errc() || parsed.ptr != end || value < field.lowest ||
-        value > field.highest) {
-      throw std::invalid_argument(subject + "; expected an integer from " +
-                                  std::to_string(field.lowest) + " to " +
-                                  std::to_string(field.highest));
-    }
-    tuning.*field.member = value;
-    return;
-  }
-  throw std::invalid_argument(subject + "; expected name=value, with one of:" + names);
-}
-
-// Read on every call, so that one process can sweep.
-inline Tuning tuning_from_environment() {
-  Tuning tuning;
-  const char* text = std::getenv("GCNKERN_CUDA_TUNING");
-  for (std::string_view rest = text ? text : ""; !rest.empty();) {
-    const size_t length = std::min(rest.find(','), rest.size());
-    apply_setting(tuning, rest.substr(0, length));
-    rest.remove_prefix(std::min(length + 1, rest.size()));
-  }
-  return tuning;
-}
 
 }  // namespace gcnkern::cuda

@@ -1,4 +1,4 @@
-// A thread's place in its team, and sums across a team.
+// A thread's place in its team, and joins across threads, each in a fixed order.
 //
 // Every shuffle and vote names the whole warp, so all 32 threads must reach each one: a thread with
 // nothing to do runs along with an empty range or a clamped address, and skips only its store.
@@ -28,29 +28,54 @@ struct Place {
   bool inside;  // if not, the tile overhangs the width, and `column` repeats the last pack
 };
 
+template <typename T>
+GCNKERN_DEVICE T* address_in(const Dense& dense, uint32_t row, Place place) {
+  return static_cast<T*>(dense.data) +
+         (place.batch * dense.batch_stride + row * dense.row_stride + place.column);
+}
+
 template <int kSize>
 GCNKERN_DEVICE Place place_of(Team team, int64_t batch, int64_t tile, int64_t width) {
   const int64_t column = ((tile << team.lanes_log2) + lane_of(team)) * kSize;
   return {batch, column < width ? column : width - kSize, column < width};
 }
 
-template <typename V>
-GCNKERN_DEVICE V shuffle_xor(V value, int distance) {
-  uint32_t words[sizeof(V) / sizeof(uint32_t)];
-  memcpy(words, &value, sizeof(V));
+// Joins the values of threads from `distance` up to `size` apart, which are powers of two.
+template <typename V, typename Join>
+GCNKERN_DEVICE V join_threads(V value, int size, const Join& join, int distance = 1) {
+#pragma unroll 1
+  for (; distance < size; distance *= 2) {
+    V other;
+    uint32_t words[sizeof(V) / sizeof(uint32_t)];
+    memcpy(words, &value, sizeof(V));
 #pragma unroll
-  for (uint32_t& word : words) word = __shfl_xor_sync(kWholeWarp, word, distance);
-  memcpy(&value, words, sizeof(V));
+    for (uint32_t& word : words) word = __shfl_xor_sync(kWholeWarp, word, distance);
+    memcpy(&other, words, sizeof(V));
+    value = join(value, other);
+  }
   return value;
 }
 
-// Merges the groups of each team, in a fixed tree.
+// Merges the groups of each team.
 template <typename Partial>
 GCNKERN_DEVICE void join_splits(Partial& partial, Team team) {
-#pragma unroll 1
-  for (int distance = team.lanes(); distance < team.size(); distance *= 2) {
-    merge(partial, shuffle_xor(partial, distance));
-  }
+  const auto join = [](Partial own, const Partial& other) { return merge(own, other), own; };
+  partial = join_threads(partial, team.size(), join, team.lanes());
+}
+
+// The whole block must call this together. It takes a V of shared memory for each warp.
+template <typename V, typename Join>
+GCNKERN_DEVICE V join_block(V value, const Join& join) {
+  V* const by_warp = reinterpret_cast<V*>(shared_memory);
+  value = join_threads(value, kWarpSize, join);
+  __syncthreads();  // earlier uses of shared memory are over
+  if (warp_lane() == 0) by_warp[warp_index()] = value;
+  __syncthreads();  // every warp's value is stored
+  value = by_warp[0];
+#pragma unroll 4
+  for (uint32_t warp = 1; warp < block_warps(); ++warp) value = join(value, by_warp[warp]);
+  __syncthreads();  // shared memory is free again
+  return value;
 }
 
 // The whole block must call this together, with teams of whole warps whose groups are joined. It

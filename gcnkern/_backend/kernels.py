@@ -144,7 +144,7 @@ clenshaw = define(
 sddmm = define(
     f"csr_sddmm({_PATTERN}, Tensor order, Tensor left, Tensor right) -> Tensor", _fake_sddmm
 )
-# Returns the extremes and their winners, as `csrc/common/extrema.h` defines them.
+# Returns the extremes and their winners, as `csrc/common/operations.h` defines them.
 extremum = define(
     f"csr_extremum({_PATTERN}, Tensor order, Tensor values, Tensor x, bool smallest,"
     " bool names_winners) -> (Tensor, Tensor)",

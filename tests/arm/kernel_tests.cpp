@@ -296,7 +296,8 @@ void check_products(Tally& tally, const std::string& dtype_name, Signals signals
 
 Tally check_all() {
   Tally tally;
-  tally.record("the NEON kernels are selected", std::string(gcnkern_cpu_selected()) == "neon");
+  tally.record("the NEON kernels are selected",
+               std::string(cpu::selected_kernels().name) == "neon");
   tally.record("Philox gives the known answers", philox_gives_known_answers());
   for (const auto& [dtype, name] :
        {std::pair{Dtype::kFloat32, "float32"}, std::pair{Dtype::kFloat64, "float64"},

@@ -326,7 +326,7 @@ def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case):
 
 
 def test_the_sweep_tries_every_threshold_within_its_range(tmp_path, monkeypatch):
-    fields = re.findall(r'\{"(\w+)", &Tuning::', (KERNELS / "tuning.h").read_text())
+    fields = re.findall(r'given\.read\(\s*"(\w+)"', (KERNELS / "tuning.h").read_text())
     assert set(SWEPT) == set(fields)
     prepare, prepared_under = gcnkern.Graph.from_edge_index, set()
 

@@ -8,6 +8,7 @@
 #include "scheduler.h"
 
 #define __global__
+#define __host__
 #define __device__
 #define __shared__
 #define __forceinline__ inline
