@@ -1,6 +1,6 @@
 """The forward passes of GCNConv, ChebConv and APPNP, each in one piece.
 
-Each returns None for a call that it leaves to PyG's forward. They run only while that is unchanged.
+For a call that it leaves to PyG's forward, each returns the reason, or None if that may do as well.
 """
 
 import functools
@@ -27,10 +27,10 @@ from gcnkern.pyg._changes import change_in
 
 
 def gcn_conv(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
-    if not _sums(layer, edge_index):
+    if not _sums(layer):
         return None
-    if change := change_in("Linear", pyg.Linear):
-        return change
+    if reason := _watcher(layer, edge_index) or change_in("Linear", pyg.Linear):
+        return reason
     cached: Any = None
     if layer.normalize and isinstance(x, Tensor) and not isinstance(edge_index, GraphProxy):
         fills = layer.cached and _may_cache(layer, edge_index, edge_weight)
@@ -92,38 +92,43 @@ def cheb_conv(
     batch: Any = None,
     lambda_max: Any = None,
 ) -> Any:
-    if not _sums(layer, edge_index):
+    if not _sums(layer):
         return None
-    change = change_in("Linear", pyg.Linear)
-    return change or cheb_forward(edge_index, layer, x, edge_weight, batch, lambda_max)
+    reason = _watcher(layer, edge_index) or change_in("Linear", pyg.Linear)
+    return reason or cheb_forward(edge_index, layer, x, edge_weight, batch, lambda_max)
 
 
-def _sums(layer: Any, edges: Any) -> bool:
-    """Whether the layer's messages meet a plain sum, and nothing watches them."""
-    if _obstacles.in_hooks(layer) or type(child_of(layer, "aggr_module")) is not pyg.SumAggregation:
-        return False
-    if layer.fuse and layer.aggr not in ("add", "sum"):  # which decides for a sparse adjacency
-        return False
-    reason = _obstacles.in_aggregation(layer)
+def _sums(layer: Any) -> bool:
+    is_sum = type(child_of(layer, "aggr_module")) is pyg.SumAggregation
+    return is_sum and (not layer.fuse or layer.aggr in ("add", "sum"))  # as a sparse product reads
+
+
+def _watcher(layer: Any, edges: Any) -> str | None:
+    """What needs to see the messages, or changes their sum."""
+    reason = _obstacles.in_hooks(layer) or _obstacles.in_aggregation(layer)
     if reason != _obstacles.HOOKED_AGGREGATION:
-        return reason is None
+        return reason
     # Profilers and summaries hook every module, which must not send PyG a call that it cannot run.
     is_list = isinstance(edges, Tensor) and edges.layout is torch.strided
-    return not is_list or any(is_lazy(linear.weight) for linear in getattr(layer, "lins", ())[2:])
+    is_sized = not any(is_lazy(linear.weight) for linear in getattr(layer, "lins", ())[2:])
+    return reason if is_list and is_sized else None
 
 
 def appnp(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
     """Its K hops are one polynomial filter."""
-    if not (
+    is_filter = (
         not (layer.dropout > 0 and layer.training)
         and type(layer.alpha) in (int, float)
         and layer.K >= 1
         and isinstance(x, Tensor)
         and x.dim() >= 2
         and layer.node_dim in (-2, x.dim() - 2)
-        and _sums(layer, edge_index)
-        and (operator := _operator(layer, x, edge_index, edge_weight))
-    ):
+    )
+    if not (is_filter and _sums(layer)):
+        return None
+    if reason := _watcher(layer, edge_index):
+        return reason
+    if (operator := _operator(layer, x, edge_index, edge_weight)) is None:
         return None
     dtype, stream = accumulation_dtype(x.dtype), devices.stream_of(x)
     coefficients = _coefficients(layer.alpha, layer.K, dtype, x.device, stream)

@@ -39,7 +39,7 @@ def gather(layer: Any, source: Tensor, index: Tensor) -> Tensor | None:
 
 def _obstacle_to_stand_in(layer: Any, source: Tensor, senders: Tensor, edges: Any) -> str | None:
     """A stand-in reads its source late, so no code may get it that could edit that or keep it."""
-    message = getattr(layer.message, "__func__", None)
+    message = getattr(layer.message, "__func__", layer.message)
     is_confined = is_ours(message)
     message = behind_ours(type(layer), "message") if is_confined else message
     work = "sum" if is_simple(message) else "unknown message"

@@ -87,6 +87,8 @@ def _update_methods(kind: Any) -> None:
             if not made_for or made_for == (method, getattr(method, "__code__", None)):
                 continue
             delattr(kind, name)
+        if not callable(method) or isinstance(method, staticmethod):
+            continue
         shortcut = _SHORTCUTS.get(f"{original.__module__}.{original.__name__}.{name}")
         eager = _substituted if shortcut is None else partial(_by_shortcut, kind, shortcut)
         if name == "forward":
@@ -115,9 +117,7 @@ def _by_shortcut(kind: type, shortcut: Any, method: Any, layer: Any, args: Any, 
         return out
     for given in (*args, *kwargs.values()):
         if isinstance(given, (Graph, GraphProxy)):
-            why = (
-                out or f"an explainer, a hook, a changed step or aggr={layer.aggr!r} needs messages"
-            )
+            why = out or f"aggr={layer.aggr!r} is no plain sum"
             raise TypeError(
                 f"edge_index is a {type(given).__name__}, but this call must run PyG's forward"
                 f" ({why}); pass the edge list instead"

@@ -269,6 +269,7 @@ def test_a_changed_default(monkeypatch):
         ("ChebConv", cheb_conv, "get_laplacian", "partly", "get_laplacian is not PyG's own"),
         ("SGConv", loop, "compute_loop_attr", "partly", "compute_loop_attr is not PyG's own"),
         ("SAGEConv", pyg.Aggregation, "reduce", "no", "MeanAggregation.reduce is not PyG's own"),
+        ("APPNP", aggr.base, "scatter", "no", "scatter is not PyG's own"),
         ("SAGEConv on a matrix", sage_conv, "spmm", "no", "spmm is not PyG's own"),
         ("Own", pyg.MessagePassing, "aggregate", "no", "Own.aggregate is not PyG's own"),
     ],

@@ -422,6 +422,12 @@ class EditsInAggregate(Weighted):
         return super().aggregate(inputs, index, dim_size=dim_size)
 
 
+class StaticMessage(Weighted):
+    @staticmethod
+    def message(x_j, edge_weight):
+        return edge_weight.view(-1, 1) * x_j
+
+
 class OwnSteps(Weighted):
     def propagate(self, edge_index, x, edge_weight):
         x = x.clone()
@@ -463,6 +469,7 @@ class CheckpointsProduct(Weighted):
         (EditsInUpdate, "no"),
         (EditsInAggregate, "no"),
         (OwnSteps, "no"),
+        (StaticMessage, "yes"),
     ],
 )
 def test_layers_with_steps_of_their_own(inputs, kind, expected):
