@@ -223,37 +223,5 @@ def has_hooks(module: Any) -> bool:
     return bool(hooks or module._backward_pre_hooks or module._backward_hooks) or has_global_hooks()
 
 
-class Redirection:
-    """Makes `module(x)` return `shortcut(module, x)` unless that is None, and keeps its type.
-
-    A copy or a replica must not call the original, so each starts as `new(type(module))`, which
-    redirects it in turn.
-    """
-
-    def __init__(self, module: Any, shortcut: Callable[..., Any], new: Callable[..., Any]) -> None:
-        # A cycle would keep a dropped model's weights until the next garbage collection.
-        self.module, self.shortcut, self.new = weakref.ref(module), shortcut, new
-        vars(module).update(
-            _call_impl=self.call,
-            _replicate_for_data_parallel=self.replica,
-            __reduce_ex__=self.parts,
-        )
-
-    def __reduce__(self) -> Any:  # for whatever copies the module's attributes one by one
-        return Redirection, (self.module(), self.shortcut, self.new)
-
-    def call(self, *args: Any, **kwargs: Any) -> Any:
-        module = self.module()
-        out = self.shortcut(module, args[0]) if len(args) == 1 and not kwargs else None
-        return torch.nn.Module._call_impl(module, *args, **kwargs) if out is None else out
-
-    def replica(self) -> Any:
-        module: Any = self.module()
-        replica = self.new(type(module))
-        replica.__dict__ = vars(type(module)._replicate_for_data_parallel(module)) | vars(replica)
-        return replica
-
-    def parts(self, protocol: int) -> Any:
-        module: Any = self.module()
-        own, state = vars(self.new(type(module))), module.__getstate__()
-        return self.new, (type(module),), {name: state[name] for name in state if name not in own}
+# The method that DataParallel copies a module with.
+REPLICATE = "_replicate_for_data_parallel"

@@ -33,7 +33,11 @@ def put_in_front(kind: Any, name: str, eager: Step, compiled: Step | None = None
         step = compiled if is_compiling() else eager
         return inherited(*args, **kwargs) if step is None else step(inherited, layer, args, kwargs)
 
-    shown = getattr(super(kind, kind), name)
+    setattr(kind, name, disguised(method, getattr(super(kind, kind), name)))
+
+
+def disguised(method: Any, shown: Any) -> Any:
+    """A copy of `method` that TorchScript and `inspect` take for `shown`. It may use no global."""
     # TorchScript reads the source of `__wrapped__`, but looks its names up in these globals.
     names = getattr(shown, "__globals__", {})
     if captured := _captured(shown):
@@ -44,7 +48,7 @@ def put_in_front(kind: Any, name: str, eager: Step, compiled: Step | None = None
     # inspect.getfullargspec does not follow `__wrapped__`.
     vars(own).update(__signature__=inspect.signature(shown))
     vars(own).update(made_for=(shown, getattr(shown, "__code__", None)))
-    setattr(kind, name, own)
+    return own
 
 
 def is_ours(function: Any) -> bool:

@@ -61,6 +61,8 @@ LAYERS = {
     "Own": Own,
     "Derived": lambda: Derived(WIDTH, 3),
 }
+for build in LAYERS.values():
+    build()  # PyG generates a class's propagate for the options of its first instance
 SUMS = "GCNConv", "ChebConv", "APPNP", "SGConv", "Own", "Derived"
 # What is changed, and the layers whose result that changes.
 TARGETS = [

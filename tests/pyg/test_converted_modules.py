@@ -1,6 +1,7 @@
 """torch's Dropout and PyG's Linear keep their exact type, and run on our kernels all the same."""
 
 import copy
+import functools
 import gc
 import io
 import pickle
@@ -160,6 +161,32 @@ def test_changes_take_effect_and_can_be_undone(request, name, change):
     with changes[change]():
         assert torch.equal(module(X), -X)
     assert torch.equal(seeded(module, X), before)
+
+
+def test_a_layer_that_calls_forward_itself(products):
+    accelerate(pyg.TAGConv(64, 8, K=2))(X, torch.zeros(2, 1, dtype=torch.long))
+    assert products.call_count == 3
+
+
+def negated(forward, x):
+    return -forward(x)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_wrapper_around_forward_is_copied(dropout, duplicate):
+    dropout.forward = functools.partial(negated, dropout.forward)
+    twin = duplicate(accelerate(dropout, dropout=True)).eval()
+    assert torch.equal(twin(X), -X)
+    assert torch.equal(seeded(dropout, X), -seeded(gcnkern.dropout, X, 0.3))
+
+
+def test_torchscript_compiles_the_forward_that_is_there(dropout, monkeypatch):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return -input
+
+    monkeypatch.setattr(torch.nn.Dropout, "forward", forward)
+    dropout.p = 0.123  # TorchScript compiles a class once for the same constants
+    assert torch.equal(torch.jit.script(torch.nn.Sequential(dropout))(X), -X)
 
 
 def test_a_bias_that_broadcasts(linear):

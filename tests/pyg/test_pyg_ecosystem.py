@@ -289,6 +289,15 @@ def test_aggregations(device, inputs, kernel_calls, name, terms, aggr):
     assert bool(kernel_calls) == (not isinstance(aggr, str))
 
 
+def test_a_large_sum_under_float16_autocast_and_a_bias_that_broadcasts():
+    reference = pyg.GCNConv(4, 8, normalize=False)
+    reference.bias = torch.nn.Parameter(torch.ones(1))
+    inputs = torch.ones(2, 4), torch.tensor([[0], [1]]), torch.tensor([1e5])
+    with torch.autocast("cpu", torch.float16):
+        out, expected = (one(*inputs) for one in (accelerate(copy.deepcopy(reference)), reference))
+    assert_close(out, expected, torch.float16)
+
+
 def test_a_graph_cannot_give_messages(inputs):
     layer = gcnkern.pyg.GCNConv(4, 3, aggr="max")
     with pytest.raises(TypeError, match="pass the edge list"):
