@@ -19,7 +19,7 @@ _record = libraries.read_record(_PACKAGE)
 _cpu = libraries.load_cpu(_PACKAGE)
 _cuda_obstacle = libraries.load_cuda(_PACKAGE, _record)
 
-_native_allowed = True
+_is_fallback_forced = False
 cpu_backend = _cpu.selected() if isinstance(_cpu, CpuLibrary) else "torch"
 
 
@@ -27,7 +27,7 @@ def is_native(tensor: Tensor) -> bool:
     """Whether the native kernels serve this tensor's device."""
     if tensor.is_cpu:
         return cpu_backend != "torch"
-    return _native_allowed and tensor.is_cuda and _serves_gpu(tensor.get_device())
+    return tensor.is_cuda and not _is_fallback_forced and _serves_gpu(tensor.get_device())
 
 
 def backend(device: str | torch.device = "cpu") -> str:
@@ -42,8 +42,8 @@ def backend(device: str | torch.device = "cpu") -> str:
     """
     device = torch.device(device)
     if device.type == "cpu":
-        return _cpu.selected() if _native_allowed and isinstance(_cpu, CpuLibrary) else "torch"
-    if _native_allowed and device.type == "cuda" and torch.cuda.is_available():
+        return cpu_backend
+    if not _is_fallback_forced and device.type == "cuda" and torch.cuda.is_available():
         index = torch.cuda.current_device() if device.index is None else device.index
         return "cuda" if _serves_gpu(index) else "torch"
     return "torch"
@@ -57,14 +57,14 @@ def cpu_backends() -> list[str]:
 @contextmanager
 def forced_backend(name: str) -> Iterator[None]:
     """Makes all threads use one CPU instruction set or, on every device, the "torch" fallback."""
-    was_allowed = _native_allowed
-    was_selected = _cpu.selected() if isinstance(_cpu, CpuLibrary) else "torch"
+    global _is_fallback_forced
+    before, was_forced = cpu_backend, _is_fallback_forced
     _force(name, "backend")
     try:
         yield
     finally:
-        _force(was_selected, "backend")
-        _allow_native(was_allowed)
+        _force(before, "backend")
+        _is_fallback_forced = was_forced
 
 
 def build_facts() -> dict[str, str]:
@@ -88,20 +88,15 @@ def build_facts() -> dict[str, str]:
     return facts
 
 
-def _allow_native(allowed: bool) -> None:
-    global _native_allowed, cpu_backend
-    _native_allowed = allowed
-    cpu_backend = backend("cpu")
-
-
 def _force(name: str, setting: str) -> None:
+    global _is_fallback_forced, cpu_backend
     choices = [*cpu_backends(), "torch"]
     if name not in choices:
         why = f" ({_cpu.cause})" if isinstance(_cpu, Obstacle) else ""
         raise ValueError(f"{setting}={name!r} cannot run here{why}; choose from {choices}")
     if name != "torch" and isinstance(_cpu, CpuLibrary):
         _cpu.select(name)
-    _allow_native(name != "torch")
+    cpu_backend, _is_fallback_forced = name, name == "torch"
 
 
 @constant_when_compiled  # Dynamo could not trace the cache or the warning

@@ -168,44 +168,32 @@ def child_of(module: torch.nn.Module, name: str) -> Any:
     return module._modules.get(name)
 
 
-def has_global_hooks() -> bool:
+def has_hooks(module: Any) -> bool:
+    """Whether a call of `module` runs any beside its `forward`."""
     return bool(
-        _module._global_forward_pre_hooks
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or _module._global_forward_pre_hooks
         or _module._global_forward_hooks
         or _module._global_backward_pre_hooks
         or _module._global_backward_hooks
     )
 
 
-def any_altered(modules: Sequence[Any], forward: Any, base: type = torch.nn.Module) -> bool:
-    """Whether hooks, wrappers or a subclass make the call of any of them more than `forward`."""
-    for module in modules:
-        kind, state = type(module), module.__dict__
-        if (
-            kind.forward is not forward
-            or kind.__call__ is not base.__call__
-            or "forward" in state
-            or "_call_impl" in state
-            or module._compiled_call_impl is not None
-            or module._forward_pre_hooks
-            or module._forward_hooks
-            or module._backward_pre_hooks
-            or module._backward_hooks
-        ):
-            return True
-    return False
-
-
 def bare_weights(
     linears: Sequence[Any], forward: Callable[..., Any], allows_bias: bool
 ) -> list[Tensor] | None:
     """The weights of linear modules, if those tell all that calling the modules would do."""
-    if any_altered(linears, forward) or has_global_hooks():
-        return None
     weights = []
     for linear in linears:
+        kind, state, parameters = type(linear), linear.__dict__, linear._parameters
+        is_wrapped = "forward" in state or "_call_impl" in state or linear._compiled_call_impl
+        is_overridden = kind.forward is not forward or kind.__call__ is not torch.nn.Module.__call__
+        if is_wrapped or is_overridden or has_hooks(linear):
+            return None
         # The replicas of DataParallel hold their parameters as plain attributes.
-        state, parameters = linear.__dict__, linear._parameters
         weight = state["weight"] if "weight" in state else parameters.get("weight")
         # Lazy and quantised weights are of other types, and a parametrisation is a child module.
         if type(weight) not in _ORDINARY_TENSORS or linear._modules:
@@ -215,12 +203,6 @@ def bare_weights(
             return None
         weights.append(weight)
     return weights
-
-
-def has_hooks(module: Any) -> bool:
-    """Whether a call of `module` runs any beside its `forward`."""
-    hooks = module._forward_pre_hooks or module._forward_hooks
-    return bool(hooks or module._backward_pre_hooks or module._backward_hooks) or has_global_hooks()
 
 
 # The method that DataParallel copies a module with.

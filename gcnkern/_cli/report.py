@@ -9,7 +9,6 @@ import torch
 
 from gcnkern._backend import selection
 from gcnkern._cli import timing, training, verify
-from gcnkern._cli.generate import community_graph
 from gcnkern._files.entries import Entries
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.normalize import scaled_laplacian
@@ -21,7 +20,7 @@ _say = partial(print, flush=True)
 def run(name: str, entries: Entries | None) -> bool:
     """Whether every result was right. With no entries, generates a graph and also trains."""
     is_demo = entries is None
-    entries = entries or community_graph(_DEMO_NODES, 16, 8)[0]
+    entries = entries or training.community_graph(_DEMO_NODES, 16, 8)[0]
     _print_facts()
     _print_graph(name, entries)
     devices = map(torch.device, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

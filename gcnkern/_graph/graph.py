@@ -127,16 +127,6 @@ class Graph(Member):
             [weight, weight.new_zeros(self.shape[0]) if diagonal is None else diagonal]
         )
 
-    @property
-    def device(self) -> torch.device:
-        return self._matrix.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The precision of the weights: float32 or float64."""
-        weight = self._live_weight()
-        return self._matrix.dtype if weight is None else accumulation_dtype(weight.dtype)
-
     def t(self) -> Graph:
         """The transpose: every edge reversed. It shares this graph's memory."""
         weight, origins = self._live_weight(), self._all_origins()

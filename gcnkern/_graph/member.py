@@ -18,7 +18,7 @@ from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.ties import Origin, Tie, origin_in
 
 # Graphs outside modules share these empty tables, which take as long to make as a small graph.
-_EMPTY_MODULE = vars(Module())
+_EMPTY_MODULE = dict(vars(Module()))
 
 
 class Member(Module):
@@ -32,21 +32,26 @@ class Member(Module):
     __setattr__ = object.__setattr__  # type: ignore[assignment]
     # TorchScript compiles each child of a module.
     __jit_ignored_attributes__ = ["_matrix", "_weight", "_origins", "_ties", "_before_meta"]
-    __jit_unused_properties__ = [
-        "shape",
-        "num_edges",
-        "edge_index",
-        "edge_weight",
-        "device",
-        "dtype",
-    ]
+
+    def __init_subclass__(cls) -> None:
+        cls.__jit_unused_properties__ = dir(cls)  # type: ignore[attr-defined]
 
     def _start(self, matrix: Matrix, weight: Tensor | None, origins: list[Origin]) -> None:
         if torch.compiler.is_dynamo_compiling():
             super().__init__()
         else:
-            vars(self).update(_EMPTY_MODULE)
+            self.__dict__ = _EMPTY_MODULE.copy()
         self._matrix, self._weight, self._origins, self._ties = matrix, weight, origins, []
+
+    @property
+    def device(self) -> torch.device:
+        return self._matrix.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The precision of the weights: float32 or float64."""
+        weight = self._live_weight()
+        return self._matrix.dtype if weight is None else accumulation_dtype(weight.dtype)
 
     def _current(self) -> Matrix:
         weight = self._live_weight()

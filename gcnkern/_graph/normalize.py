@@ -1,10 +1,10 @@
 """The public normalisers."""
 
+import numbers
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from gcnkern._backend import devices
 from gcnkern._graph import operators
 from gcnkern._graph.differentiable import rescale
 from gcnkern._graph.graph import Graph, computed_from, finished, matrix_of
@@ -69,18 +69,14 @@ def scaled_laplacian(
     """
     whole = _unnormalised(graph, "scaled_laplacian")
     operators.check_normalization(normalization)
-    given = None
-    if lambda_max is not None:
-        given = operators.check_lambda_max(lambda_max, whole, whole.dtype)
-    if isinstance(given, Tensor) and given.numel() != 1:
-        raise ValueError(f"lambda_max must be one number, got shape {list(given.shape)}")
-    # Only a layer's batch may hold a zero, for one of its graphs that has no edges.
-    if isinstance(given, Tensor) and devices.is_free_to_read(given) and given == 0:
-        raise ValueError(f"lambda_max must be positive and finite, got {lambda_max}")
-    if isinstance(given, Tensor):
-        operator = rescale(operators.laplacian(whole, whole.dtype, normalization), given)
+    if lambda_max is None or isinstance(lambda_max, numbers.Real):
+        bound: Any = "gershgorin"
+        if lambda_max is not None:
+            bound = operators.check_lambda_max(lambda_max, whole, whole.dtype)
+        operator = operators.laplacian(whole, whole.dtype, normalization, bound)
     else:
-        operator = operators.laplacian(whole, whole.dtype, normalization, given or "gershgorin")
+        given = operators.one_lambda_max(lambda_max, whole.dtype, whole.device)
+        operator = rescale(operators.laplacian(whole, whole.dtype, normalization), given)
     return _result(graph, operator, "scaled_laplacian")  # type: ignore[no-any-return]
 
 

@@ -61,6 +61,16 @@ def check_lambda_max(value: Any, graph: Matrix, dtype: torch.dtype) -> float | T
     return tensor
 
 
+def one_lambda_max(value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Only a layer's batch may hold a zero, for one of its graphs that has no edges."""
+    tensor = _checks.as_real_tensor(value, "lambda_max", dtype, device)
+    if tensor.numel() != 1:
+        raise ValueError(f"lambda_max must be one number, got shape {list(tensor.shape)}")
+    if devices.is_free_to_read(tensor) and not 0 < tensor.item() < math.inf:
+        raise ValueError(f"lambda_max must be positive and finite, got {tensor.item()}")
+    return tensor.reshape(())
+
+
 def _normalized(graph: Matrix, pattern: Pattern, dtype: torch.dtype, formula: Formula) -> Operator:
     weight = graph.own.weight.to(dtype) if graph.is_weighted else None
     return _routed(pattern, weight, dtype, formula)

@@ -23,11 +23,11 @@ def of_edges(
     # A plain tensor is checked when it is prepared, and needs no check while it stays the same.
     edges = edge_index if type(edge_index) is Tensor else _checks.check_edge_index(edge_index)
     if not devices.has_values(edges):  # each replay of a capture must read the list anew
-        return _unkept(edges, shape, "edge_index")
+        return Matrix(build_pattern(_checks.check_edge_index(edges), shape, "edge_index"), False)
     stream = devices.stream_of(edges)
     transposes = torch.is_grad_enabled() or (sums_columns and stream is not None)
-    arguments = edges, shape, "edge_index", transposes
-    return _cache.recall(owners or (edges,), (shape, stream), (edges,), _kept, *arguments)
+    stamp = shape, stream
+    return _cache.recall(owners or (edges,), stamp, (edges,), _kept, edges, shape, transposes)
 
 
 def of_sparse(matrix: Tensor, name: str, owners: Sequence[Any] = ()) -> Matrix:
@@ -64,16 +64,12 @@ def _by_contents(
 ) -> Matrix:
     *indices, values = parts
     if not devices.has_values(values):
-        return _unkept(ends(), shape, name)
+        return Matrix(build_pattern(ends(), shape, name), False)
     stamp, trains = (layout, shape, devices.stream_of(values)), torch.is_grad_enabled()
-    return _cache.recall(owners(), stamp, indices, lambda: _kept(ends(), shape, name, trains))
+    return _cache.recall(
+        owners(), stamp, indices, lambda: Matrix(prepare(ends(), shape, name, trains), True)
+    )
 
 
-def _kept(ends: Ends, shape: tuple[int, int], name: str, transposes: bool) -> Matrix:
-    ends = _checks.check_edge_index(ends) if isinstance(ends, Tensor) else ends
-    return Matrix(prepare(ends, shape, name, transposes), is_fixed=True)
-
-
-def _unkept(ends: Ends, shape: tuple[int, int], name: str) -> Matrix:
-    ends = _checks.check_edge_index(ends) if isinstance(ends, Tensor) else ends
-    return Matrix(build_pattern(ends, shape, name), is_fixed=False)
+def _kept(edges: Tensor, shape: tuple[int, int], transposes: bool) -> Matrix:
+    return Matrix(prepare(_checks.check_edge_index(edges), shape, "edge_index", transposes), True)

@@ -24,31 +24,34 @@ class Origin(NamedTuple):
     """
 
     storage: weakref.ref[Any]
-    places: range
+    start: int
+    shape: torch.Size
+    strides: tuple[int, ...]
     learns: bool  # a parameter's initial values, or its detached ones, are not that parameter
     role: str  # the graph's "edges", its "weights" as they stand, or a "source" of those
     tie: Tie | None = None  # that of the graph which this one came from
+
+    def places(self) -> range:
+        _, start, shape, strides, *_ = self
+        last = start + sum(strides[axis] * (size - 1) for axis, size in enumerate(shape))
+        return range(start, last + 1, (strides[0] or 1) if shape[:1] == (shape.numel(),) else 1)
 
     def as_source(self) -> Origin:
         return self._replace(role="source") if self.role == "weights" else self
 
     def lies_in(self, other: Origin) -> bool:
         is_alike = self.storage() is other.storage() and self.learns == other.learns
-        return is_alike and self.places.start in other.places
+        return is_alike and self.start in other.places()
 
 
 def origin_in(tensor: Any, role: str) -> Origin | None:
     """None for what has no memory of its own, such as a lazy parameter or a wrapper."""
     try:
         values = _contents(tensor)[-1]
-        storage, start, strides = values.untyped_storage(), values.storage_offset(), values.stride()
+        memory = weakref.ref(values.untyped_storage()), values.storage_offset()
+        return Origin(*memory, values.shape, values.stride(), tensor.requires_grad, role)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
-    last = start + sum(strides[axis] * (size - 1) for axis, size in enumerate(values.shape))
-    step = strides[0] if values.shape[:1] == (values.numel(),) else 1
-    return Origin(
-        weakref.ref(storage), range(start, last + 1, step or 1), tensor.requires_grad, role
-    )
 
 
 def origins_of(edges: Tensor | None, weight: Tensor | None) -> list[Origin]:
@@ -70,10 +73,10 @@ def _contents(tensor: Tensor) -> tuple[Tensor, ...]:
 def _part_of(tensor: Tensor, places: range) -> tuple[int, int, int] | None:
     """The slice of the flattened tensor that lies at `places`, if there is one."""
     whole = origin_in(tensor, "weights") if tensor.layout is torch.strided else None
-    if whole and whole.places == places and tensor.shape[:1] == (tensor.numel(),):
+    if whole and whole.places() == places and tensor.shape[:1] == (tensor.numel(),):
         return 0, tensor.numel(), 1
-    if whole and tensor.is_contiguous() and places[-1] in whole.places:
-        return places.start - whole.places.start, places.stop - whole.places.start, places.step
+    if whole and tensor.is_contiguous() and places[-1] in whole.places():
+        return places.start - whole.start, places.stop - whole.start, places.step
     return None
 
 
@@ -85,14 +88,14 @@ class Tie:
 
     def __init__(self, module: Any, name: str, graph: Any, origin: Origin, tensor: Tensor) -> None:
         self.module, self.graph, self.name = weakref.ref(module), weakref.ref(graph), name
-        self.part = _part_of(tensor, origin.places) if origin.role == "weights" else None
+        self.part = _part_of(tensor, origin.places()) if origin.role == "weights" else None
         self.is_edges = origin.role == "edges"
         self.latest = tensor  # serves once the module no longer has one
         self.built_from: list[Tensor] = origin.tie.built_from if origin.tie else []
         if not (self.part or self.built_from):
             self.built_from = list(map(_cache.snapshot, _contents(tensor.detach())))
         self.version: int | None = None
-        self.is_broken = bool(origin.tie and origin.tie.is_broken)
+        self.is_broken: bool = bool(origin.tie and origin.tie.is_broken)
         graph._add_tie(self)
         weakref.finalize(graph, module.register_load_state_dict_post_hook(self).remove)
 

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gcnkern import _cache
 from gcnkern._backend import devices, torch_internals
 from gcnkern._ops.define import composite_op
 from gcnkern._ops.operator import Operator
@@ -24,6 +25,7 @@ from gcnkern._ops.products import spmm
 Series = NDArray[np.float64]  # Chebyshev coefficients along the first axis
 
 _captured: dict[int, Operator] = {}  # a CUDA graph holds only the addresses of what it reads
+_kept = functools.lru_cache(maxsize=32)(_cache.for_training_too)
 
 
 def read_basis(basis: Any) -> tuple[str, float, float]:
@@ -55,18 +57,12 @@ def _convert(coefficients: Tensor, basis: str, a: float, b: float) -> Any:
     count = operator.index(coefficients.shape[0])
     key = basis, a, b, count, coefficients.dtype, coefficients.device
     is_real = torch_internals.mode_of(coefficients) is torch_internals.EAGER
-    matrix = _kept_conversion(*key) if is_real else _conversion(*key)
+    matrix = _kept(_conversion, *key) if is_real else _conversion(*key)
     if is_real and devices.is_capturing(coefficients):
         _captured[id(matrix)] = matrix
     if coefficients.dim() == 2:
         return spmm(matrix, coefficients)
     return spmm(matrix, coefficients.unsqueeze(1)).squeeze(1)
-
-
-@functools.lru_cache(maxsize=32)
-def _kept_conversion(*key: Any) -> Operator:
-    with torch.inference_mode(False):
-        return _conversion(*key)
 
 
 def _conversion(

@@ -75,7 +75,7 @@ def extremum(operator: Operator, x: Tensor, smallest: bool) -> Tensor:
 
 
 def winner_derivative(operator: Operator, winners: Tensor, received: Any, sent: Any) -> Tensor:
-    """As in `extrema`. An empty row names the edge after the last, here one from an added node."""
+    """As in `reductions`. An empty row names the edge after the last, here from an added node."""
     pad, by_row, flat = torch.nn.functional.pad, operator.pattern.by_row, winners.flatten().long()
     columns = pad(by_row.in_list_order(by_row.columns) + 1, (0, 1)).long()[flat].view_as(winners)
     weights = pad(operator.weight, (0, 1))

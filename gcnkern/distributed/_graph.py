@@ -81,15 +81,6 @@ class ShardedGraph(Member, GraphProxy):
         """That of the whole graph."""
         return self.boundaries[-1], self.boundaries[-1]
 
-    @property
-    def device(self) -> torch.device:
-        return self._matrix.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The precision of the weights: float32 or float64."""
-        return _seen_as(Graph, self).dtype
-
     def to(self, *args: Any, **kwargs: Any) -> ShardedGraph:
         """As `Graph.to`, for this rank's share."""
         local = _seen_as(Graph, self)

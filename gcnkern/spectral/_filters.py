@@ -13,6 +13,7 @@ from gcnkern import _checks
 from gcnkern._backend.devices import is_free_to_read
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._graph.graph import Graph, matrix_of
+from gcnkern._graph.operators import one_lambda_max
 from gcnkern.spectral._eigen.components import lowest_pairs
 from gcnkern.spectral._lambda_max import read_laplacian
 from gcnkern.spectral._symmetrize import first_asymmetry, with_mirror_image
@@ -94,7 +95,8 @@ def chebyshev_coefficients(
     if not callable(response):
         raise TypeError(f"response must be a function, got {type(response).__name__}")
     count = _checks.check_integer(K, "K", 1)
-    upper = _interval_end(lambda_max)
+    device = lambda_max.device if isinstance(lambda_max, Tensor) else torch.get_default_device()
+    upper = one_lambda_max(lambda_max, torch.float64, device)
     steps = torch.arange(count, dtype=torch.float64, device=upper.device)
     angles = steps * (math.pi / (2 * count))
     points = upper * torch.cos(angles + math.pi / (4 * count)).square()
@@ -131,16 +133,6 @@ def _symmetric_matrix(laplacian: Graph) -> scipy.sparse.csr_array:
     entries.data = entries.data / 2 + mirrored / 2
     entries.eliminate_zeros()
     return entries
-
-
-def _interval_end(lambda_max: Any) -> Tensor:
-    device = lambda_max.device if isinstance(lambda_max, Tensor) else torch.get_default_device()
-    upper = _checks.as_real_tensor(lambda_max, "lambda_max", torch.float64, device)
-    if upper.numel() != 1:
-        raise ValueError(f"lambda_max must be one number, got shape {list(upper.shape)}")
-    if is_free_to_read(upper) and not 0 < upper.item() < math.inf:
-        raise ValueError(f"lambda_max must be positive and finite, got {upper.item()}")
-    return upper.reshape(())
 
 
 def _gains(response: Any, frequencies: Tensor, dtype: torch.dtype) -> Tensor:
