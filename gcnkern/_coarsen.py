@@ -19,7 +19,7 @@ from gcnkern._graph.graph import Graph, computed_from, matrix_of
 def coarsen(
     graph: Graph, levels: int, *, row_normalize: bool = False, seed: int = 0
 ) -> list[tuple[Graph, Tensor]]:
-    """For each level, the coarse graph and the cluster of each node of the level before it.
+    """For each of `levels`, the coarse graph and the cluster of each node of the level before.
 
     A level merges pairs of neighbours by Graclus's rule, so at best it halves the nodes. The
     weight between two clusters is the sum of those between their members, and a cluster's inner
@@ -28,7 +28,6 @@ def coarsen(
 
     Args:
         graph: A square adjacency with finite weights that are not negative.
-        levels: How many graphs to make.
         seed: Fixes the order in which nodes choose partners.
 
     Returns:

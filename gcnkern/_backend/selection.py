@@ -33,9 +33,6 @@ def is_native(tensor: Tensor) -> bool:
 def backend(device: str | torch.device = "cpu") -> str:
     """Names the code that runs on a device.
 
-    Args:
-        device: A `torch.device` or its name.
-
     Returns:
         "cuda", "avx512", "avx2", "neon" or "baseline" for the native kernels, and "torch" for the
         fallback.

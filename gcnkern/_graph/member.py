@@ -5,6 +5,7 @@ must not change the object that was assigned, so the module gets a copy that sha
 """
 
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -99,6 +100,7 @@ class Member(Module):
 
 # The graphs in modules, by the memory of their origins.
 _awaiting: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Member]] = weakref.WeakKeyDictionary()
+_parents: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.WeakKeyDictionary()
 
 
 def _on_child(module: Module, name: str, child: Any) -> Any:
@@ -111,8 +113,11 @@ def _on_child(module: Module, name: str, child: Any) -> Any:
         object.__setattr__(module, name, child)
     if _awaiting and child is not None:
         graphs = _graphs_in(child)
-        tensors = _tensors_of(child, name) + (_tensors_of(module, "") if graphs else [])
-        _make_ties(module, tensors, graphs)
+        _make_ties(module, _tensors_of(child, name), graphs)
+        for holder in _lineage(module) if graphs else ():
+            _make_ties(holder, _tensors_of(holder, ""), graphs)
+    if isinstance(child, Hashable) and child is not None:
+        _parents[child] = weakref.ref(module)
     # What this module lacks stays tied to the one that the graph was taken from.
     for origin in child._origins if isinstance(child, Member) else ():
         if origin.tie and (home := origin.tie.module()) is not None:
@@ -145,6 +150,13 @@ def _copy_to_hold(given: Member) -> Member:
         if (storage := origin.storage()) is not None:
             _awaiting.setdefault(storage, weakref.WeakSet()).add(copy)
     return copy
+
+
+def _lineage(module: Module) -> list[Module]:
+    line = [module]
+    while (link := _parents.get(line[-1])) and (parent := link()) not in (None, *line):
+        line.append(parent)  # type: ignore[arg-type]
+    return line
 
 
 # These go through the class, as a user's module may have given the names another meaning.

@@ -23,6 +23,8 @@ def convolve(
     operator: Operator, x: Tensor, weights: list[Tensor], bias: Tensor | None, first: int
 ) -> Tensor:
     """`weights[i]` is [outputs, inputs], and belongs to the order `first + i`."""
+    if not weights[0].requires_grad and any(weight.requires_grad for weight in weights):
+        x = x.clone()  # PyG saves `x` for order 0 alone, so its caller may edit it
     if not (
         x.dim() == 2
         and dense.suits(x, weights[0], len(weights))

@@ -21,7 +21,6 @@ class GraphPool(Structured):
     Args:
         clusters: int32 or int64 [nodes], each node's cluster, as `coarsen` or PyG's `batch` vector
             gives it. Give it here if it is fixed, or in each call. An empty cluster yields zeros.
-        reduce: "max", "mean" or "sum".
 
     Raises:
         TypeError, ValueError: `clusters` is missing, or it and `x` do not fit.

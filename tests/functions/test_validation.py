@@ -94,7 +94,7 @@ bad_lambda_max = cases(
     (math.inf, ValueError, "inf"),
     (math.nan, ValueError, "nan"),
     (torch.tensor(-2.0), ValueError, "-2"),
-    (torch.tensor([math.nan]), ValueError, "not negative", "nan"),
+    (torch.tensor([math.nan]), ValueError, "finite", "nan"),
     (torch.ones(2), ValueError, "2"),
     ("two", TypeError, "'two'"),
     (2j, TypeError, "2j"),

@@ -361,3 +361,12 @@ def test_a_compiled_model_refuses_weights_that_changed_too():
     model.w.add_(1)
     with pytest.raises(RuntimeError, match="'w' has changed"):
         compiled(x)
+
+
+def test_a_graph_may_be_given_to_a_layer_of_the_finished_model():
+    model = with_buffers(w=torch.rand(EDGES))
+    model.blocks = nn.Sequential(nn.Module())
+    model.double()
+    model.blocks[0].graph = Graph.from_edge_index(loopless_edges(), model.w, 9)
+    for changed in (loaded(copy.deepcopy(model)), loaded(model)):
+        assert torch.equal(changed.blocks[0].graph.edge_weight, changed.w)

@@ -66,6 +66,14 @@ def test_a_frozen_layer_allows_a_residual_in_place(name, nodes, device):
     assert_same(*(torch.autograd.grad(loss_of(y), x) for y in (hidden, x + layer(x, edges))))
 
 
+def test_so_does_a_chebyshev_layer_whose_first_weight_is_frozen():
+    layer, edges, x = ChebConv(8, 8, 3), torch.randint(30, (2, 90)), torch.randn(30, 8)
+    layer.lins[0].requires_grad_(False)
+    hidden, learners = x.requires_grad_() * 1, (x, layer.lins[1].weight)
+    hidden += layer(hidden, edges)
+    assert_same(*(torch.autograd.grad(loss_of(y), learners) for y in (hidden, x + layer(x, edges))))
+
+
 @pytest.mark.parametrize("nodes", [30, NODES])
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_first_layers_weights_may_change_before_backward(name, nodes):
