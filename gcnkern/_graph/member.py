@@ -5,7 +5,6 @@ must not change the object that was assigned, so the module gets a copy that sha
 """
 
 import weakref
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -116,7 +115,7 @@ def _on_child(module: Module, name: str, child: Any) -> Any:
         _make_ties(module, _tensors_of(child, name), graphs)
         for holder in _lineage(module) if graphs else ():
             _make_ties(holder, _tensors_of(holder, ""), graphs)
-    if isinstance(child, Hashable) and child is not None:
+    if child is not None and child.__hash__ is not None:
         _parents[child] = weakref.ref(module)
     # What this module lacks stays tied to the one that the graph was taken from.
     for origin in child._origins if isinstance(child, Member) else ():

@@ -1,12 +1,13 @@
 """The saved form of a Graph: its edge list, so that the kernels' layout is free to change."""
 
+import weakref
 import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcnkern import _checks
+from gcnkern import _cache, _checks
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern, build_pattern
@@ -14,6 +15,8 @@ from gcnkern._ops.pattern import Pattern, build_pattern
 FORMAT_VERSION = 1
 _FIELDS = {"version", "shape", "edge_index", "checksum", "dtype", "weight", "diagonal", "kind"}
 _KINDS = (None, "gcn_normalize", "laplacian", "scaled_laplacian")
+# Each module holds its own copy of a Graph, but the edges are saved and sorted once for all.
+_being_saved: weakref.WeakValueDictionary[Pattern, Tensor] = weakref.WeakValueDictionary()
 
 
 def _checksum(state: dict[str, Any]) -> int:
@@ -34,11 +37,12 @@ def _storable(tensor: Tensor | None) -> Tensor | None:
 
 
 def pack(operator: Operator, weighted: bool, kind: str | None) -> dict[str, Any]:
-    rows, columns = operator.pattern.edges()
+    if (edge_index := _being_saved.get(operator.pattern)) is None:
+        edge_index = _being_saved[operator.pattern] = torch.stack(operator.pattern.edges()[::-1])
     state = {
         "version": FORMAT_VERSION,
         "shape": operator.pattern.shape,
-        "edge_index": torch.stack([columns, rows]),
+        "edge_index": edge_index,
         "dtype": accumulation_dtype(operator.weight.dtype),
         "weight": _storable(operator.weight) if weighted else None,
         "diagonal": _storable(operator.diagonal),
@@ -69,7 +73,8 @@ def unpack(state: Any) -> tuple[Pattern, torch.dtype, Tensor | None, Tensor | No
             "the saved Graph does not match its checksum: the file is damaged, or in torch's"
             " legacy format (_use_new_zipfile_serialization=False), which fills tensors too late"
         )
-    pattern = build_pattern(edge_index, (height, width), "the saved edge_index")
+    arguments = edge_index, (height, width), "the saved edge_index"
+    pattern = _cache.recall((edge_index,), state["shape"], (edge_index,), build_pattern, *arguments)
     return pattern, state["dtype"], state["weight"], state["diagonal"], state["kind"]
 
 

@@ -48,8 +48,8 @@ def origin_in(tensor: Any, role: str) -> Origin | None:
     """None for what has no memory of its own, such as a lazy parameter or a wrapper."""
     try:
         values = _contents(tensor)[-1]
-        memory = weakref.ref(values.untyped_storage()), values.storage_offset()
-        return Origin(*memory, values.shape, values.stride(), tensor.requires_grad, role)
+        storage, start = weakref.ref(values.untyped_storage()), int(values.storage_offset())
+        return Origin(storage, start, values.shape, values.stride(), tensor.requires_grad, role)
     except (AttributeError, RuntimeError, TypeError, ValueError):
         return None
 

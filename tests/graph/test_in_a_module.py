@@ -14,6 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import gcnkern
 from gcnkern import Graph
+from gcnkern._graph.graph import matrix_of
 
 EDGES = 24
 # The module's tensor, and the edge weights in it.
@@ -370,3 +371,12 @@ def test_a_graph_may_be_given_to_a_layer_of_the_finished_model():
     model.blocks[0].graph = Graph.from_edge_index(loopless_edges(), model.w, 9)
     for changed in (loaded(copy.deepcopy(model)), loaded(model)):
         assert torch.equal(changed.blocks[0].graph.edge_weight, changed.w)
+
+
+def test_layers_that_hold_one_graph_save_its_edges_once():
+    graph, layers = Graph.from_edge_index(torch.randint(99, (2, 9000))), [nn.ReLU(), nn.ReLU()]
+    layers[0].graph = layers[1].graph = graph
+    assert len(pickle.dumps(layers)) < 1.1 * len(pickle.dumps(graph))
+    for first, second in (copy.deepcopy(layers), saved_and_loaded(layers)):
+        assert matrix_of(first.graph).pattern is matrix_of(second.graph).pattern
+        assert torch.equal(second.graph.edge_index, graph.edge_index)
