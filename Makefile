@@ -7,6 +7,8 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 
 BIN := $(abspath $(VENV))/bin
 PIP_INSTALL := "$(BIN)/python" -m pip install
+QUICK_TESTS := $(addprefix tests/,functions graph nn ops saved test_architecture.py \
+	tooling/test_operations.py tooling/test_checkpointing.py tooling/test_saved_for_backward.py)
 SANITIZED := build/sanitized
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED_TESTS := tests/ops/test_kernels.py tests/ops/test_dense_product.py \
@@ -24,7 +26,7 @@ ifdef ARCH
 export TORCH_CUDA_ARCH_LIST := $(ARCH)
 endif
 
-.PHONY: demo test build venv lint bench gpu-check gpu-sweep test-sanitizers test-emulator \
+.PHONY: demo test test-quick build venv lint bench gpu-check gpu-sweep test-sanitizers test-emulator \
 	test-arm clean
 .NOTPARALLEL:
 
@@ -33,6 +35,10 @@ demo: build
 
 test: build $(VENV)/.extra-test
 	"$(BIN)/python" -m pytest $(ARGS)
+
+# The core of the package without the compilers, the emulator and the baseline instruction set.
+test-quick: build $(VENV)/.extra-test
+	"$(BIN)/python" -m pytest -m "not slow" -k "not emulated and not baseline" $(QUICK_TESTS) $(ARGS)
 
 bench: build $(VENV)/.extra-bench
 	"$(BIN)/python" -m bench $(ARGS)

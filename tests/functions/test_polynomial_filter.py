@@ -217,6 +217,7 @@ for count in 30, 300:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in KB only on Linux")
+@pytest.mark.slow
 def test_memory_is_flat_in_the_number_of_terms():
     """The resident size shows a fragmented heap, which a count of live tensors would miss."""
     few, many = map(int, subprocess.check_output([sys.executable, "-c", PEAKS]).split())

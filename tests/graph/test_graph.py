@@ -215,6 +215,7 @@ def test_repr():
     assert ", gcn_normalize," in repr(gcnkern.gcn_normalize(graph))
 
 
+@pytest.mark.slow
 def test_argument_checks_can_be_traced():
     def model(x, edges, number):
         graph = Graph.from_edge_index(edges, num_nodes=x.shape[0])

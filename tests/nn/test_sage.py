@@ -239,6 +239,7 @@ def test_hetero_conv():
 
 
 @pytest.mark.parametrize("bipartite", [False, True])
+@pytest.mark.slow
 def test_compiles_without_graph_breaks(device, bipartite):
     x, edges = features(9, 4, device=device), bipartite_edges(device)
     arguments = ((x, features(5, 4, device=device)), edges, (9, 5)) if bipartite else (x, edges)

@@ -143,6 +143,7 @@ def test_structure_loaded_in_inference_mode_can_train(x):
     assert model[0].weight.grad.any()
 
 
+@pytest.mark.slow
 def test_the_network_compiles_as_one_graph(x):
     model = network(1).to(x.device)
     outs = model(x), torch.compile(model, fullgraph=True, backend="aot_eager")(x)

@@ -12,7 +12,10 @@ import torch
 
 import gcnkern
 
-pytestmark = pytest.mark.skipif(gcnkern.backend() == "torch", reason="needs the native kernels")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(gcnkern.backend() == "torch", reason="needs the native kernels"),
+]
 
 NODES = 20_000
 ENDLESS = 10_000_000  # terms that would take hours

@@ -73,6 +73,7 @@ def test_graphs(release, backend):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="torch reads no later release's programs")
+@pytest.mark.slow
 def test_the_exported_program(release):
     program = torch.export.load(release.folder / "exported.pt2")
     for module in (program.module(), program.run_decompositions().module()):
