@@ -9,7 +9,6 @@ from torch_geometric import nn as pyg
 
 from gcnkern.nn import Dropout
 from gcnkern.pyg import _layers
-from gcnkern.pyg._propagate import is_simple
 from gcnkern.pyg._redirected import convert_linears, convert_module
 from gcnkern.pyg._subclass import Accelerated, convert, subclass_of
 
@@ -19,8 +18,8 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
     """Converts every `MessagePassing` layer in `model`, in place, and returns `model`.
 
-    A layer then runs on our kernels when its message is the sender's features, or those times one
-    number for each edge, under a sum, mean, max or min. Any other call runs as it did in PyG, and
+    A layer then runs on our kernels when it weights its senders' features, adds edge features to
+    them or attends to them, and sums or averages the result. Any other call runs as in PyG, and
     `report` tells which did. Each layer stays the same object, with the same parameters and hooks.
 
     Args:
@@ -44,8 +43,7 @@ def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
             found = True
             convert(layer, subclass_of(kind))
             # These two read their weights themselves, which they do only for untouched modules.
-            is_fused = isinstance(layer, (_layers.GCNConv, _layers.ChebConv))
-            if not is_fused and is_simple(type(layer).message):
+            if not isinstance(layer, (_layers.GCNConv, _layers.ChebConv)):
                 convert_linears(layer)
         elif dropout and kind in (torch.nn.Dropout, Dropout):
             found = True

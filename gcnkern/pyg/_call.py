@@ -52,7 +52,7 @@ def note(outcome: str, layer: Any = None, is_final: bool = True) -> None:
             last_outcomes[layer] = [outcome]
     elif is_final:
         call.outcomes.append(outcome)
-        call.pending = None
+        call.pending = None if layer is not None else call.pending
     else:
         call.pending = outcome
 

@@ -1,6 +1,7 @@
 """The releases of PyG that we support, and every use of its private names."""
 
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 import torch_geometric
@@ -21,6 +22,7 @@ _GENERAL = vars(sys.modules[MessagePassing.__module__])
 _GATHER = "_index_select", "_index_select_safe"
 _STEPS = "message", "aggregate", "update"
 _LAYER = "forward", "propagate", "collect", "_check_input", "_set_size", *_GATHER, *_STEPS
+_GATHERS_FOR = {"propagate": "message", "edge_updater": "edge_update"}
 _AGGREGATION = "__call__", "forward", "reduce"
 
 # For each piece of code that a shortcut stands for: its methods, and the digests of their source
@@ -42,6 +44,7 @@ STOOD_FOR: dict[str, tuple[tuple[str, ...], str]] = {
     "Linear": (("forward",), "ffb0693d"),
     "Dropout": (("forward",), "55a3ce40"),
     "gcn_norm": ((), "44713e91 809b8433"),
+    "softmax": ((), "97531bf1 a602c139"),
     "spmm": ((), "2b8a51c6 3036fb50"),
 }
 
@@ -68,17 +71,17 @@ def is_generated(names: dict[str, Any]) -> bool:
     return "CollectArgs" in names
 
 
-def edges_in_propagate() -> Any:
-    """The graph of the `propagate` that gathers now, or None if that is not all PyG's code.
+def gathering_step() -> tuple[str | None, Any]:
+    """The method for which PyG gathers now, and the graph. None if that is not all PyG's code.
 
-    Such a `propagate` hands what it gathered to `message`, `aggregate` and `update`, and no more.
+    PyG hands what it gathered to that method, to `aggregate` and to `update`, and no more.
     """
     frame: Any = sys._getframe(2)
     while (names := frame.f_globals) is globals() or is_generated(names) or names is _GENERAL:
-        if frame.f_code.co_name == "propagate":
-            return frame.f_locals["edge_index"]
+        if frame.f_code.co_name in _GATHERS_FOR:
+            return _GATHERS_FOR[frame.f_code.co_name], frame.f_locals["edge_index"]
         frame = frame.f_back
-    return None
+    return None, None
 
 
 def has_step_hooks(layer: Any) -> bool:
@@ -91,6 +94,8 @@ def has_step_hooks(layer: Any) -> bool:
         or layer._aggregate_forward_hooks
         or layer._message_and_aggregate_forward_pre_hooks
         or layer._message_and_aggregate_forward_hooks
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
     )
 
 
@@ -99,9 +104,9 @@ def general_propagate(layer: Any) -> Any:
     return type(layer)._orig_propagate
 
 
-def check_indices(layer: Any, source: Tensor, index: Tensor) -> None:
-    """Raises PyG's own error for an index that is out of range."""
-    MessagePassing._index_select_safe(layer, source, index)
+def real_gather(dim: int, source: Tensor, index: Tensor) -> Any:
+    """With PyG's own error for an index that is out of range."""
+    return MessagePassing._index_select_safe(SimpleNamespace(node_dim=dim), source, index)
 
 
 def declared_sizes(layer: Any, edges: Any) -> list[int | None]:

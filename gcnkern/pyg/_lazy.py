@@ -1,22 +1,27 @@
-"""A stand-in for `x_j` that only remembers being multiplied by one number for each edge.
+"""Stand-ins for `x_j` and `x_i`, which remember the steps of a formula that the kernels compute.
 
-Any other use turns it into the tensor that PyG would have had.
+Any other use turns one into the tensor that PyG would have had.
 """
 
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import itemgetter
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import (
     any_requires_grad,
     exchange,
+    is_any_autocast_enabled,
     is_below_autograd,
     is_under_compile,
     saved_tensors_hooks,
@@ -24,53 +29,73 @@ from gcnkern._backend.torch_internals import (
     without_tensor_subclasses,
 )
 from gcnkern._checks import FLOAT_DTYPES, PLAIN_TENSORS
+from gcnkern.pyg import _forms, _internals
+from gcnkern.pyg._call import ON_KERNELS, note
+from gcnkern.pyg._forms import Form
 
 _PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda is_sparse requires_grad"
 _METHODS = "size dim ndimension numel is_floating_point __len__"
 _QUESTIONS = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _QUESTIONS |= {getattr(Tensor, name) for name in _METHODS.split()}
-_PRODUCTS = {torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__}
-_QUOTIENTS = {torch.div, Tensor.div, Tensor.__truediv__}
+_REAL_SCORES = "a step on x_i or x_j is not one that the kernels know"
 
 
 class Recipe:
-    """`source.index_select(dim, senders)`, or else `step(parent)`, which scales each edge's row."""
+    """`step(*operands)`, whose value is `form`. An operand is a recipe or a tensor."""
 
-    parent: Recipe | None = None
-    step: Callable[[Tensor], Tensor]
-    weight: Tensor | None = None  # [edges], all steps together
-    stand_ins: list[weakref.ref[Tensor]] | None = None  # all of one gather's, if it is confined
+    stand_in: weakref.ref[Tensor] | None = None
     is_made = False
     real: Any = None
     is_data_only = False  # made below autograd, so the stand-in carries the gradient
 
-    def __init__(self, source: Tensor, senders: Tensor, dim: int, edges: Any) -> None:
-        self.source, self.senders, self.dim, self.dtype = source, senders, dim, source.dtype
-        self.edges, self.recording = edges, _recording()
+    def __init__(self, form: Form, is_confined: bool, step: Any, *operands: Any) -> None:
+        self.form, self.is_confined, self.step, self.operands = form, is_confined, step, operands
+        self.recording = _recording()
         self.children: list[weakref.ref[Recipe]] = []
+        for operand in operands:
+            if type(operand) is Recipe:
+                operand.children.append(weakref.ref(self))
 
     def make(self) -> None:
-        """Makes all that comes from one gather at once, before any of it can be edited."""
+        """Makes all recipes that are linked with this one at once, before any can be edited."""
         if self.is_made:
             return
-        if self.parent is not None:
-            return self.parent.make()
         if is_under_compile():  # a compiled function got the stand-in
             return torch.compiler.disable(self.make)()  # type: ignore[no-any-return]
-        if self.stand_ins:
-            self.stand_ins.clear()  # they would keep `exchange` from working
         trains, hooks = self.recording
         # A checkpoint inside `message` must not record this work, which it would not repeat.
         as_then = contextlib.nullcontext() if hooks == saved_tensors_hooks() else _saving(hooks)
         with torch.set_grad_enabled(trains), as_then:
-            self._become(self.source.index_select(self.dim, self.senders))
+            self._value()
 
-    def _become(self, real: Tensor) -> None:
-        self.real, self.is_made, self.is_data_only = real, True, is_below_autograd()
-        for reference in self.children:
-            if (child := reference()) is not None:
-                child.parent = None
-                child._become(child.step(real))
+    def _value(self) -> Any:
+        values = [one._value() if type(one) is Recipe else one for one in self.operands]
+        if not self.is_made:  # an operand makes its children
+            self.real, self.is_made = self.step(*values), True
+            self.is_data_only, self.operands = is_below_autograd(), ()
+            self.stand_in = None  # it would keep `exchange` from working
+            for child in self._living_children():
+                child._value()
+        return self.real
+
+    def is_held(self) -> bool:
+        """Whether anyone still has its stand-in, or one that was computed from that."""
+        is_alive = self.stand_in is not None and self.stand_in() is not None
+        return is_alive or any(child.is_held() for child in self._living_children())
+
+    def _living_children(self) -> list[Recipe]:
+        return [child for reference in self.children if (child := reference()) is not None]
+
+    def as_function(self, tensors: list[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+        """Adds its tensors to the list, and returns all its steps as a function of that list."""
+        step, parts = self.step, []
+        for operand in self.operands:
+            if type(operand) is Recipe:
+                parts.append(operand.as_function(tensors))
+            else:
+                parts.append(itemgetter(len(tensors)))
+                tensors.append(operand)
+        return lambda values: step(*[part(values) for part in parts])
 
 
 class LazyMessages(Tensor):
@@ -80,10 +105,9 @@ class LazyMessages(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _QUESTIONS and not args[0].recipe.is_made:
             return _on_stand_in(func, args, kwargs)
-        if (func in _PRODUCTS or func in _QUOTIENTS) and len(args) == 2 and not kwargs:
-            scaled = _scaled(func, *args)
-            if scaled is not None:
-                return scaled
+        func = _unpatched(func, sys._getframe(1).f_back)
+        if func in _RULES and args and (out := _by_rule(func, args, kwargs or {})) is not None:
+            return out
         left_lazy: list[Tensor] = []
         args, kwargs = _replaced((args, kwargs), lambda lazy: _real_or_noted(lazy, left_lazy))
         return _on_stand_in(func, args, kwargs) if left_lazy else func(*args, **kwargs or {})
@@ -95,6 +119,15 @@ class LazyMessages(Tensor):
         return func(*args, **kwargs or {})
 
 
+def _unpatched(func: Any, caller: Any) -> Any:
+    """torch.nn.functional hands on what its name holds now, so a wrapper there would run twice."""
+    names = vars(functional)
+    if caller and caller.f_globals is names and names.get(caller.f_code.co_name) is func:
+        is_patched = getattr(func, "__code__", None) is not caller.f_code
+        return FunctionType(caller.f_code, names) if is_patched else func
+    return func
+
+
 def _recording() -> tuple[bool, Any]:
     """How autograd would record an operation now."""
     return torch.is_grad_enabled(), saved_tensors_hooks()
@@ -104,35 +137,46 @@ def _saving(hooks: Any) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, lambda x: x))
 
 
-def gather(source: Tensor, senders: Tensor, dim: int, edges: Any) -> LazyMessages:
-    """For code that can neither edit `source` and `senders` nor keep the result."""
-    return _unlinked(Recipe(source, senders, dim % source.dim(), edges))
+def gather(source: Tensor, ends: Tensor, dim: int, edges: Any) -> LazyMessages:
+    """For code that can neither edit `source` and `ends` nor keep the result."""
+    dim %= source.dim()
+    form, step = _forms.gathered(source, ends, dim, edges), partial(_internals.real_gather, dim)
+    return _unlinked(Recipe(form, False, step, source, ends))
 
 
-def confine(message: Any, layer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Calls a `message` that could do either. Its stand-ins read copies, and are real if kept."""
-    roots = {
-        name: _on_copies(value.recipe)
+def confine(method: Any, args: Any, kwargs: dict[str, Any], may_stay_lazy: bool) -> Any:
+    """Calls a method that could do either. Its stand-ins read copies, and are real if kept."""
+    given = {
+        name: value.recipe
         for name, value in kwargs.items()
-        if type(value) is LazyMessages and value.recipe.stand_ins is None
+        if type(value) is LazyMessages and not value.recipe.is_confined
     }
-    if not roots:
-        return message(*args, **kwargs)
-    out = message(*args, **kwargs | {name: _stand_in(root) for name, root in roots.items()})
+    if not given:
+        return method(*args, **kwargs)
+    tensors = {id(one): one for recipe in given.values() for one in recipe.operands}
+    copies = {key: one.clone() for key, one in tensors.items()}
+    roots = {name: _on_copies(recipe, copies) for name, recipe in given.items()}
+    out = method(*args, **kwargs | {name: _stand_in(root) for name, root in roots.items()})
+    if type(out) is LazyMessages and not may_stay_lazy:
+        out = as_real(out)
     recipe = out.recipe if type(out) is LazyMessages and not out.recipe.is_made else None
     if recipe is not None:  # let go of it, to see whether anyone else holds on
         out = weakref.ref(out)
         out = out()
     for root in roots.values():
-        if any(stand_in() is not None for stand_in in root.stand_ins or ()):
+        if root.is_held():
             root.make()
+    # If the messages are real, the aggregation says so.
+    is_unreported = not may_stay_lazy or (recipe is not None and not recipe.is_made)
+    if is_unreported and any(root.is_made and root.form.width > 1 for root in roots.values()):
+        note(_REAL_SCORES)
     return _unlinked(recipe) if recipe is not None and out is None else out
 
 
-def _on_copies(recipe: Recipe) -> Recipe:
-    copy = Recipe(recipe.source.clone(), recipe.senders.clone(), recipe.dim, recipe.edges)
-    copy.stand_ins = []
-    return copy
+def _on_copies(recipe: Recipe, copies: dict[int, Tensor]) -> Recipe:
+    source, ends = (copies[id(one)] for one in recipe.operands)
+    form = _forms.gathered(source, ends, recipe.form.dim, recipe.form.edges)
+    return Recipe(form, True, recipe.step, source, ends)
 
 
 def as_real(lazy: LazyMessages) -> Tensor:
@@ -173,63 +217,161 @@ def _replaced(value: Any, replace: Callable[[LazyMessages], Tensor]) -> Any:
     return value
 
 
-def _scaled(func: Any, left: Any, right: Any) -> LazyMessages | None:
-    is_left = type(left) is LazyMessages
-    lazy, factor = (left, right) if is_left else (right, left)
-    parent: Recipe = lazy.recipe
-    source, dim, edges = parent.source, parent.dim, parent.senders.shape[0]
-    if parent.is_made or parent.recording != _recording():
-        return None
-    if func in _QUOTIENTS and not is_left:
-        return None
-    if type(factor) in (int, float):
-        dtype = parent.dtype
-        weight = source.new_full((edges,), factor, dtype=accumulation_dtype(dtype))
-    elif type(factor) in PLAIN_TENSORS and _is_one_for_each_edge(factor, source, dim, edges):
-        # A tensor of no dimensions promotes as a number does.
-        dtype = torch.promote_types(parent.dtype, factor.dtype) if factor.dim() else parent.dtype
-        factor = factor.clone()  # its owner may edit it before the sum
-        weight = factor.reshape(-1).to(accumulation_dtype(dtype)).expand(edges)
-    else:
-        return None
-    if func in _QUOTIENTS:
-        weight = weight.reciprocal()
-
-    recipe = Recipe(source, parent.senders, dim, parent.edges)
-    recipe.parent, recipe.dtype, recipe.stand_ins = parent, dtype, parent.stand_ins
-    recipe.step = (lambda x: func(x, factor)) if is_left else (lambda x: func(factor, x))
-    recipe.weight = weight if parent.weight is None else parent.weight * weight
-    parent.children.append(weakref.ref(recipe))
-    return _stand_in(recipe)
+def _by_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    values = [*args, *kwargs.values()]
+    values += [item for value in values if type(value) in (list, tuple) for item in value]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    forms = [one.recipe.form for one in tensors if type(one) is LazyMessages]
+    suits = forms and all(_suits(one, forms[0].device) for one in tensors)
+    return _RULES[func](func, *args, **kwargs) if suits else None
 
 
-def _is_one_for_each_edge(factor: Tensor, source: Tensor, dim: int, edges: int) -> bool:
-    if factor.layout is not torch.strided or factor.device != source.device:
-        return False
-    if factor.is_complex() or (factor.is_floating_point() and factor.dtype not in FLOAT_DTYPES):
-        return False
-    axis = dim - source.dim()  # broadcasting aligns the last axes
-    if factor.dim() > source.dim():
-        return False
-    return factor.numel() == 1 or (
-        factor.dim() >= -axis and factor.shape[axis] == edges == factor.numel()
+def _suits(operand: Tensor, device: torch.device) -> bool:
+    if type(operand) is LazyMessages:
+        recipe = operand.recipe
+        is_lazy = not recipe.is_made and recipe.recording == _recording()
+        return is_lazy and recipe.form.device == device
+    return (
+        type(operand) in PLAIN_TENSORS
+        and (operand.layout, operand.device) == (torch.strided, device)
+        and not operand.is_complex()
+        and (operand.dtype in FLOAT_DTYPES or not operand.is_floating_point())
     )
 
 
+def _binary(change: Any, func: Any, left: Any = None, right: Any = None, **options: Any) -> Any:
+    is_left = type(left) is LazyMessages
+    if options or not (is_left or (isinstance(left, Tensor) and change is not _QUOTIENT)):
+        return None
+    recipe, other = (left.recipe, right) if is_left else (right.recipe, left)
+    if type(other) in (int, float):
+        return _unary(change(recipe.form, other, None), func, left, other)
+    if not isinstance(other, Tensor):
+        return None
+    operands = [recipe, other.recipe if type(other) is LazyMessages else other]
+
+    def keep(tensor: Tensor) -> Tensor:
+        # Its owner may edit it, unless no code runs before the sum and PyG would save it too.
+        is_saved = not torch.is_grad_enabled() or recipe.form.terms[0].source.requires_grad
+        if recipe.is_confined or change is not _forms.times or not is_saved:
+            operands[1] = tensor.clone()
+        return operands[1]  # type: ignore[no-any-return]
+
+    form = change(recipe.form, other.recipe.form if type(other) is LazyMessages else other, keep)
+    ordered = operands if is_left else operands[::-1]
+    return form and _stand_in(Recipe(form, recipe.is_confined, func, *ordered))
+
+
+def _unary(form: Form | None, func: Any, lazy: Any, *args: Any, **kwargs: Any) -> Any:
+    parent = lazy.recipe
+    step = lambda x: func(x, *args, **kwargs)  # noqa: E731
+    return form and _stand_in(Recipe(form, parent.is_confined, step, parent))
+
+
+def _activated(func: Any, lazy: Any, negative_slope: Any = 0, inplace: bool = False) -> Any:
+    if inplace or type(negative_slope) not in (int, float):
+        return None
+    form = _forms.activated(lazy.recipe.form, negative_slope)
+    return _unary(form, func, lazy, *[negative_slope] * (func.__name__ == "leaky_relu"))
+
+
+def _viewed(func: Any, lazy: Any, *args: Any, **kwargs: Any) -> Any:
+    form, blank = lazy.recipe.form, torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
+    view = func(blank, *args, **kwargs)
+    if view is blank:
+        return lazy
+    if form.dim or view.shape[:1] != form.shape[:1] or view.dtype is not form.dtype:
+        return None
+    return _unary(form._replace(shape=tuple(view.shape)), func, lazy, *args, **kwargs)
+
+
+def _summed(func: Any, lazy: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    shape = lazy.shape
+    if options or len(shape) < 2 or dim not in (-1, len(shape) - 1):
+        return None
+    sums = as_scores(lazy, shape[:-1] + (1,) * keepdim)
+    # Autocast may widen a sum.
+    return sums if sums is None else sums.to(sums.new_empty(0, dtype=lazy.dtype).sum(0).dtype)
+
+
+def as_scores(lazy: LazyMessages, shape: torch.Size) -> Tensor | None:
+    """Summed over the last features until it has this shape, and perhaps in a wider dtype."""
+    try:
+        is_lazy = _suits(lazy, lazy.recipe.form.device)
+        sums = _forms.scores(lazy.recipe.form, shape[1:].numel()) if is_lazy else None
+    except IndexError:  # the real gather explains it
+        return None
+    if sums is not None:
+        note(ON_KERNELS)
+    return sums if sums is None else sums.view(shape)
+
+
+def _matmul(func: Any, left: Any, right: Any = None, **options: Any) -> Any:
+    """With a vector or with single columns, it is a product and a sum."""
+    if options or not _contract_alike(left, right) or min(left.dim() - 1, right.dim()) < 1:
+        return None
+    if right.shape == left.shape[-1:]:
+        return (left * right).sum(-1)
+    if right.shape[-2:] != (left.shape[-1], 1):
+        return None
+    return (left * right.reshape(*right.shape[:-2], 1, -1)).sum(-1, keepdim=True)
+
+
+def _einsum(func: Any, equation: Any, *operands: Any) -> Any:
+    """Likewise, if one operand has all axes and at most the last is summed."""
+    inputs, _, result = str(equation).replace(" ", "").partition("->")
+    if len(operands) != 2 or inputs.count(",") != 1 or not _contract_alike(*operands):
+        return None
+    pairs = zip(inputs.split(","), operands, strict=True)
+    (axes, whole), (some, part) = sorted(pairs, key=lambda pair: -len(pair[0]))
+    is_plain = axes.isalpha() and len(set(axes)) == len(axes) == whole.dim()
+    is_ordered = [*some] == [axis for axis in axes if axis in some] and len(some) == part.dim()
+    if not (is_plain and is_ordered and result and result in (axes, axes[:-1])):
+        return None
+    product = whole * part.reshape([part.size(some.find(a)) if a in some else 1 for a in axes])
+    return product if result == axes else product.sum(-1)
+
+
+def _contract_alike(left: Any, right: Any) -> bool:
+    """Whether a matrix product would keep their dtype."""
+    are_tensors = isinstance(left, Tensor) and isinstance(right, Tensor)
+    return are_tensors and left.dtype is right.dtype and not is_any_autocast_enabled()
+
+
+_QUOTIENT = partial(_forms.times, divides=True)
+_RULES: dict[Any, Any] = {
+    getattr(home, name): rule
+    for names, rule in {
+        "add __add__ __radd__": partial(_binary, _forms.plus),
+        "mul __mul__ __rmul__": partial(_binary, _forms.times),
+        "div __truediv__": partial(_binary, _QUOTIENT),
+        "relu leaky_relu": _activated,
+        "view reshape unsqueeze squeeze flatten unflatten": _viewed,
+        "sum": _summed,
+        "matmul __matmul__": _matmul,
+        "einsum": _einsum,
+    }.items()
+    for name in names.split()
+    for home in (torch, Tensor, functional)
+    if hasattr(home, name)
+}
+
+
 def _stand_in(recipe: Recipe) -> LazyMessages:
-    if recipe.stand_ins is None:
+    if not recipe.is_confined:
         return _unlinked(recipe)
-    learns = torch.is_grad_enabled() and any_requires_grad(recipe.source, recipe.weight)
-    lazy = _Linked.apply(recipe, recipe.source, recipe.weight) if learns else _unlinked(recipe)
-    recipe.stand_ins.append(weakref.ref(lazy))
+    tensors: list[Tensor] = []
+    steps = recipe.as_function(tensors)
+    learns = torch.is_grad_enabled() and any_requires_grad(*tensors)
+    lazy = _Linked.apply(recipe, steps, *tensors) if learns else _unlinked(recipe)
+    recipe.stand_in = weakref.ref(lazy)
     return lazy  # type: ignore[no-any-return]
 
 
 def _unlinked(recipe: Recipe) -> LazyMessages:
-    shape = list(recipe.source.shape)
-    shape[recipe.dim] = recipe.senders.shape[0]
+    form = recipe.form
     lazy: LazyMessages = tensor_without_data(
-        LazyMessages, shape, dtype=recipe.dtype, device=recipe.source.device
+        LazyMessages, form.shape, dtype=form.dtype, device=form.device
     )
     lazy.recipe = recipe
     return lazy
@@ -239,27 +381,20 @@ class _Linked(torch.autograd.Function):
     """The stand-in's gradient, since an autograd.Function takes its inputs without asking them."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, source: Tensor, weight: Tensor | None) -> Tensor:
-        _, to_source, to_weight = ctx.needs_input_grad
-        ctx.dim, ctx.shape = recipe.dim, source.shape
-        ctx.save_for_backward(
-            source if to_weight else None, recipe.senders, weight if to_source else None
-        )
+    def forward(ctx: Any, recipe: Recipe, steps: Any, *tensors: Tensor) -> Tensor:
+        ctx.steps = steps
+        ctx.save_for_backward(*tensors)
         return _unlinked(recipe)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (source, senders, weight), dim = ctx.saved_tensors, ctx.dim
-        _, to_source, to_weight = ctx.needs_input_grad
-        by_edge = grad.movedim(dim, -1)
-        d_source = d_weight = None
-        if to_source:
-            sent = (by_edge if weight is None else by_edge * weight).movedim(-1, dim)
-            d_source = sent.new_zeros(ctx.shape).index_add(dim, senders, sent)
-        if to_weight:
-            products = by_edge * source.index_select(dim, senders).movedim(dim, -1)
-            d_weight = products.sum_to_size(senders.shape)
-        return None, d_source, d_weight
+        with torch.enable_grad():
+            # One tensor may come from another, whose gradient must not count that way twice.
+            tensors = [one.view_as(one) for one in ctx.saved_tensors]
+            out = ctx.steps(tensors)
+        learning = [one for one in tensors if one.requires_grad]
+        found = iter(torch.autograd.grad(out, learning, grad, create_graph=torch.is_grad_enabled()))
+        return None, None, *[next(found) if one.requires_grad else None for one in tensors]
 
 
 def _on_stand_in(func: Any, args: Any, kwargs: Any) -> Any:

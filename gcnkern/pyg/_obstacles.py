@@ -20,6 +20,7 @@ LEAST_WORK = {  # edges times features, and features
     "sum": (160_000, 3),
     "several hops": (1, 1),
     "unknown message": (2**20, 8),  # it may turn out to need the real x_j
+    "scores": (2**16, 1),  # what edge_update gathers, and what softmax takes
     "CSR without gradients": (2**22, 64),  # torch's own kernel is good at this
 }
 

@@ -5,22 +5,19 @@ import functools
 from types import CodeType, FunctionType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch_geometric.nn.aggr import base
 
 from gcnkern._backend.torch_internals import child_of, is_under_compile
-from gcnkern._ops import reductions
-from gcnkern._ops.operator import Operator
-from gcnkern.pyg import _internals, _lazy, _obstacles, _operators
+from gcnkern.pyg import _forms, _internals, _lazy, _obstacles, _operators
 from gcnkern.pyg._call import ON_KERNELS, current, note
 from gcnkern.pyg._changes import change_in
 from gcnkern.pyg._lazy import LazyMessages
 from gcnkern.pyg._methods import behind_ours, is_ours
 
 _SHAPING = {"view", "reshape", "unsqueeze", "mul"}
-_NO_PRODUCT = "the message is not x_j, or x_j times one number for each edge"
+_NO_PRODUCT = "the kernels do not know this message under this aggregation"
 
 
 def gather(layer: Any, source: Tensor, index: Tensor) -> Tensor | None:
@@ -31,35 +28,40 @@ def gather(layer: Any, source: Tensor, index: Tensor) -> Tensor | None:
     if reason is None:
         if is_under_compile():
             return None
-        edges, senders = _internals.edges_in_propagate(), _operators.plain(index)
-        reason = _obstacle_to_stand_in(layer, source, senders, edges)
+        (step, edges), ends = _internals.gathering_step(), _operators.plain(index)
+        reason = _obstacle_to_stand_in(layer, source, ends, step)
+        if step == "edge_update" and reason is None:  # which reports by itself
+            return _lazy.gather(source, ends, layer.node_dim, edges)
     note(reason or _NO_PRODUCT, layer, False)
-    return None if reason else _lazy.gather(source, senders, layer.node_dim, edges)
+    return None if reason else _lazy.gather(source, ends, layer.node_dim, edges)
 
 
-def _obstacle_to_stand_in(layer: Any, source: Tensor, senders: Tensor, edges: Any) -> str | None:
+def _obstacle_to_stand_in(layer: Any, source: Tensor, ends: Tensor, step: str | None) -> str | None:
     """A stand-in reads its source late, so no code may get it that could edit that or keep it."""
-    message = getattr(layer.message, "__func__", layer.message)
-    is_confined = is_ours(message)
-    message = behind_ours(type(layer), "message") if is_confined else message
-    work = "sum" if is_simple(message) else "unknown message"
+    if step is None:
+        return _obstacles.in_steps("gather", layer) or "it gathers outside PyG's own propagate"
+    method = getattr(bound := getattr(layer, step), "__func__", bound)
+    is_confined, is_message = is_ours(method), step == "message"
+    method = behind_ours(type(layer), step) if is_confined else method
+    work = ("sum" if is_simple(method) else "unknown message") if is_message else "scores"
     if reason := (
         _obstacles.in_steps("gather", layer)
         or _obstacles.in_hooks(layer)
-        or _obstacles.in_aggregation(layer)
-        or _obstacles.in_steps("aggregate", layer)
-        or _obstacles.in_features(source, layer.node_dim, senders.shape[0], work)
+        or (is_message and _obstacle_after_message(layer))
+        or _obstacles.in_features(source, layer.node_dim, ends.shape[0], work)
     ):
         return reason
-    if edges is None:
-        return "it gathers outside PyG's own propagate"
-    if senders.device != source.device:
+    if ends.device != source.device:
         return "the features and the edges are on different devices"
+    if is_confined:
+        return _obstacles.in_message(layer, method)
+    return None if is_message and is_inert(method) else f"accelerate has not seen this {step}"
+
+
+def _obstacle_after_message(layer: Any) -> str | None:
     if any(map(_is_gathered, layer.inspector.get_param_names("update"))):
         return "update takes gathered features"
-    if is_confined:
-        return _obstacles.in_message(layer, message)
-    return None if is_inert(message) else "accelerate has not seen this message"
+    return _obstacles.in_aggregation(layer) or _obstacles.in_steps("aggregate", layer)
 
 
 def aggregate(front: type, inherited: Any, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -67,7 +69,7 @@ def aggregate(front: type, inherited: Any, layer: Any, args: Any, kwargs: Any) -
     out = _reduced(layer, *args, **kwargs) if is_own else None
     call = current.call
     if call is not None and call.pending:
-        note(call.pending)
+        note(call.pending, call.layer)
     if out is None and args and type(args[0]) is LazyMessages:
         args = _lazy.as_real(args[0]), *args[1:]
     return inherited(*args, **kwargs) if out is None else out
@@ -88,34 +90,22 @@ def _reduced(layer: Any, inputs: Any, index: Any, ptr: Any = None, dim_size: Any
 
 def _on_kernels(
     layer: Any, recipe: _lazy.Recipe, reduction: str, index: Any, ptr: Any, nodes: int | None
-) -> Tensor | None:
-    source, senders, dim = recipe.source, recipe.senders, recipe.dim
-    if recipe.is_made or not nodes or layer.node_dim not in (dim, dim - source.dim()):
+) -> Any:
+    dim, axes = recipe.form.dim, len(recipe.form.shape)
+    if recipe.is_made or not nodes or layer.node_dim not in (dim, dim - axes):
         return None
     is_extreme = reduction in ("max", "min")
     if ptr is not None and is_extreme and _internals.is_deterministic(layer.aggr_module):
         note("PyG's deterministic max and min turn infinities into zeros", layer)
         return None
-    x, ends = source.to(recipe.dtype), (senders, _operators.plain(index))
-    try:
-        shape = nodes, source.shape[dim]
-        operator = _operators.of_ends(recipe.edges, ends, shape, recipe.weight, x)
-    except IndexError:
-        _internals.check_indices(layer, source, senders)
+    if not _forms.is_reducible(recipe.form, reduction):
         return None
     note(ON_KERNELS, layer)
-    return reduce(operator, x, dim, reduction, is_shared=recipe.stand_ins is None)
-
-
-def reduce(operator: Operator, x: Tensor, dim: int, reduction: str, is_shared: bool = True) -> Any:
-    """Over the nodes at `dim` of `x`."""
-    saves_x = operator.weight.requires_grad or reduction in ("max", "min")
-    if is_shared and saves_x and torch.is_grad_enabled():
-        x = x.clone()  # PyG's backward reads no x, so layers feel free to edit it
-    if dim == x.dim() - 2:
-        return reductions.reduce(operator, x, reduction)
-    out = reductions.reduce(operator, x.reshape(*x.shape[: dim + 1], -1), reduction)
-    return out.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
+    receivers, is_shared = _operators.plain(index), not recipe.is_confined
+    try:
+        return _forms.reduced(recipe.form, receivers, nodes, reduction, is_shared)
+    except IndexError:  # PyG explains it
+        return None
 
 
 def is_simple(message: Any) -> bool:

@@ -96,14 +96,18 @@ def _update_methods(kind: Any) -> None:
             put_in_front(kind, name, partial(run_as_call, eager), eager if compiles else None)
         elif name == "aggregate" and kind is Accelerated:
             put_in_front(kind, name, partial(_propagate.aggregate, kind))
-        elif name == "message" and not _propagate.is_inert(method):
-            put_in_front(kind, name, _lazy.confine)
+        elif name == "edge_update" or (name == "message" and not _propagate.is_inert(method)):
+            put_in_front(kind, name, partial(_confined, name == "message"))
         elif name == "message_and_aggregate" or (name != "__init__" and names_substitutes(method)):
             put_in_front(kind, name, eager)
 
 
 def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
     return with_substitutes(method)(*args, **kwargs)
+
+
+def _confined(may_stay_lazy: bool, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    return _lazy.confine(with_substitutes(method), args, kwargs, may_stay_lazy)
 
 
 def _by_shortcut(kind: type, shortcut: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:

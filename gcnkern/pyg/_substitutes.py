@@ -1,4 +1,4 @@
-"""What an accelerated layer's methods call in place of PyG's `gcn_norm` and `spmm`."""
+"""What an accelerated layer's methods call in place of PyG's `gcn_norm`, `spmm` and `softmax`."""
 
 from typing import Any
 
@@ -12,8 +12,9 @@ from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import any_requires_grad, is_any_autocast_enabled
 from gcnkern._checks import PLAIN_TENSORS
 from gcnkern._graph import reuse, sparse_input
+from gcnkern._ops import attention
 from gcnkern._ops.operator import Operator
-from gcnkern.pyg import _obstacles, _operators, _propagate
+from gcnkern.pyg import _lazy, _obstacles, _operators
 from gcnkern.pyg._call import ON_KERNELS, kind_called, note, owners_of
 from gcnkern.pyg._changes import change_in
 from gcnkern.pyg._methods import SUBSTITUTES
@@ -85,7 +86,7 @@ def _product(src: Any, other: Any, reduce: str = "sum") -> Any:
     operator = operator_of(src, other) if reduce in _REDUCTIONS else f"reduce={reduce!r} is unknown"
     if isinstance(operator, str):
         return operator
-    return _propagate.reduce(operator, other, 0, _REDUCTIONS[reduce])
+    return _operators.reduce(operator, other, 0, _REDUCTIONS[reduce])
 
 
 def graph_conv_product(layer: Any, edge_index: Any, x: Any, edge_weight: Any) -> Any:
@@ -105,7 +106,7 @@ def graph_conv_product(layer: Any, edge_index: Any, x: Any, edge_weight: Any) ->
         return "the EdgeIndex and the features differ in size"
     shape = edge_index.get_num_cols(), source.shape[0]
     operator = _operators.of_list(edge_index, False, shape, edge_weight, source)
-    return _propagate.reduce(operator, source, 0, _REDUCTIONS[layer.aggr])
+    return _operators.reduce(operator, source, 0, _REDUCTIONS[layer.aggr])
 
 
 def operator_of(matrix: Any, x: Any) -> Operator | str:
@@ -148,4 +149,41 @@ def _is_matrix(matrix: Tensor) -> bool:
     return is_known and matrix.dim() == 2 and matrix.dense_dim() == 0
 
 
-SUBSTITUTES.update(gcn_norm=gcn_norm, spmm=spmm)
+def softmax(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """PyG's softmax over the entries that have the same index."""
+    index = args[1] if len(args) > 1 else kwargs.get("index")
+    if not isinstance(index, Tensor) or _obstacles.in_edges(index, index.numel()):
+        return function(*args, **kwargs)
+    if change := change_in("softmax", function):
+        note(change)
+    out = None if change else _shares(*args, **kwargs)
+    return function(*args, **kwargs) if out is None else out
+
+
+def _shares(src: Any, index: Any, ptr: Any = None, num_nodes: Any = None, dim: int = 0) -> Any:
+    index, scores = _operators.plain(index), src
+    if type(src) is _lazy.LazyMessages and (scores := _lazy.as_scores(src, src.shape)) is None:
+        scores = _lazy.as_real(src)
+    is_vector = type(index) is Tensor and index.shape == src.shape[:1]
+    if not is_vector or dim not in (0, -src.dim()) or index.device != src.device:
+        return None
+    if _obstacles.in_features(scores, 0, index.shape[0], "scores"):
+        return None
+    if ptr is not None:  # PyG then groups by this alone
+        index = torch.repeat_interleave(_operators.plain(ptr).flatten().diff())
+        if ptr.dim() != 1 or not index.shape[0] == ptr[-1] == src.shape[0]:
+            return None
+        num_nodes = ptr.shape[0] - 1
+    count = int(index.max()) + 1 if num_nodes is None else int(num_nodes)
+    try:
+        pattern = _operators.groups_of(index, count)
+    except IndexError:  # PyG explains it
+        return None
+    note(ON_KERNELS)
+    shares = attention.edge_softmax(pattern, scores.reshape(index.shape[0], -1))
+    dtype = scores.new_empty(0, dtype=src.dtype).exp().dtype  # autocast may widen it
+    # Our backward reads the shares, and PyG's does not, so layers feel free to edit them.
+    return shares.to(dtype, copy=shares.requires_grad).view(src.shape)
+
+
+SUBSTITUTES.update(gcn_norm=gcn_norm, spmm=spmm, softmax=softmax)

@@ -13,7 +13,7 @@ def surveys():
     owners = vars(pyg) | {type(layer).__name__: type(accelerate(layer)) for layer in layers}
     owners |= dict.fromkeys(["gather", "general propagate", "aggregate"], owners["GCNConv"])
     owners |= {"EdgeIndex": EdgeIndex, "Dropout": torch.nn.Dropout}
-    owners |= {"gcn_norm": gcn_conv.gcn_norm, "spmm": utils.spmm}
+    owners |= {"gcn_norm": gcn_conv.gcn_norm, "spmm": utils.spmm, "softmax": utils.softmax}
     return {piece: _changes.Survey(piece, owners[piece]) for piece in _internals.STOOD_FOR}
 
 

@@ -325,7 +325,7 @@ def test_the_report_at_the_real_thresholds():
         "gin GINConv yes",
         "gcn GCNConv yes",
         "twice Twice partly too small to gain: under 4096 edges",
-        "edge EdgeConv no the message is not x_j, or x_j times one number for each edge",
+        "edge EdgeConv no the kernels do not know this message under this aggregation",
         "softmax SAGEConv no aggr='softmax' is not a sum, mean, max or min",
         "narrow LGConv no too small to gain (sum): 16384 edges of width 2",
         "cached SGConv no it reached no gather or spmm of PyG's",

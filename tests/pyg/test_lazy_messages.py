@@ -135,6 +135,7 @@ WEIGHTED_SUMS = {
     "mask": lambda x_j, w: x_j * (w > 1),
     "narrower weights": lambda x_j, w: x_j * w.float(),
     "unused product": lambda x_j, w: (x_j * w, x_j * w.sin())[1],
+    "each channel": lambda x_j, w: x_j * w[:WIDTH, 0],
     "questions": asks_questions,
 }
 OTHER_MESSAGES = {
@@ -142,8 +143,6 @@ OTHER_MESSAGES = {
     "square": lambda x_j, w: x_j * x_j,
     "two products": lambda x_j, w: (w * x_j) * (x_j * 2),
     "weights from x_j": lambda x_j, w: x_j * x_j.norm(dim=1, keepdim=True),
-    "each channel": lambda x_j, w: x_j * w[:WIDTH, 0],
-    "each entry": lambda x_j, w: x_j * w.expand(-1, WIDTH).cumsum(1),
     "new axis": lambda x_j, w: x_j * w[None],
     "inverse": lambda x_j, w: w / x_j,
     "rounded": lambda x_j, w: torch.div(x_j, w, rounding_mode="floor") + x_j,
@@ -225,7 +224,7 @@ def test_complex_weights(inputs):
 def test_as_many_channels_as_edges(device):
     edges = messy_edges(device=device)
     x, w = features(NODES, edges.shape[1], device=device), features(edges.shape[1], device=device)
-    assert verdict(Given(torch.mul), x, edges, w) == "no"
+    assert verdict(Given(torch.mul), x, edges, w) == "yes"
     assert verdict(Given(lambda x_j, w: x_j * w[:, None]), x, edges, w) == "yes"
 
 
@@ -234,7 +233,7 @@ def test_as_many_channels_as_edges(device):
 def test_node_dim_and_the_axis_of_the_weights(device, node_dim, axis):
     edges = torch.randint(5, (2, 5)).to(device)
     x, w = features(5, 5, 5, device=device), features(5, *[1] * (2 - axis), device=device)
-    is_weighted_sum = axis == node_dim % 3
+    is_weighted_sum = node_dim % 3 in (0, axis)
     found = verdict(Given(torch.mul, node_dim=node_dim), x, edges, w)
     assert found == ("yes" if is_weighted_sum else "no")
 
