@@ -13,15 +13,9 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 
 from bench import graphs, layers, memory
-from bench.case import Call, Case, matches
+from bench.case import Call, Case, data_or_skip, matches
 from bench.layers import WIDTH
 from gcnkern.pyg import accelerate
-
-
-def _mlp(width: int = WIDTH) -> torch.nn.Module:
-    linear = torch.nn.Linear
-    return torch.nn.Sequential(linear(width, WIDTH), torch.nn.ReLU(), linear(WIDTH, WIDTH))
-
 
 SUMS: dict[str, Callable[[], Any]] = {
     "APPNP": lambda: pyg.APPNP(K=10, alpha=0.1),
@@ -29,13 +23,13 @@ SUMS: dict[str, Callable[[], Any]] = {
     "SSGConv": lambda: pyg.SSGConv(WIDTH, WIDTH, alpha=0.1, K=3),
     "TAGConv": lambda: pyg.TAGConv(WIDTH, WIDTH, K=3),
     "LGConv": pyg.LGConv,
-    "GINConv": lambda: pyg.GINConv(_mlp()),
+    "GINConv": lambda: pyg.GINConv(layers.mlp()),
     "GraphConv": lambda: pyg.GraphConv(WIDTH, WIDTH),
     "SAGEConv": lambda: pyg.SAGEConv(WIDTH, WIDTH),
 }
-# These need real messages, so they can only lose.
+# EdgeConv needs real messages, and bench_attention.py has GATConv on large graphs.
 OTHERS: dict[str, Callable[[], Any]] = {
-    "EdgeConv": lambda: pyg.EdgeConv(_mlp(2 * WIDTH)),
+    "EdgeConv": lambda: pyg.EdgeConv(layers.mlp(2 * WIDTH)),
     "GATConv": lambda: pyg.GATConv(WIDTH, WIDTH // 4, heads=4),
 }
 
@@ -43,7 +37,7 @@ OTHERS: dict[str, Callable[[], Any]] = {
 @pytest.mark.parametrize("name", SUMS)
 @pytest.mark.parametrize("graph", ["pubmed", "amazon_computers"])
 def bench_accelerated_layer(case: Case, graph: str, name: str) -> None:
-    edge_index, nodes = graphs.load(_data(graph))
+    edge_index, nodes = graphs.load(data_or_skip(graph))
     edge_index, pair = edge_index.to(case.device), _pair(name, case.device)
     operands = layers.operands(nodes, case.device)
     ours, theirs = (partial(layers.train_step, layer, *operands) for layer in pair)
@@ -87,14 +81,10 @@ def _race(case: Case, work: str, ours: Call, theirs: Call) -> None:
 
 
 def _batches(molecules: int, device: torch.device) -> list[graphs.EdgeList]:
-    with np.load(_data("tu_nci1")) as arrays:
+    with np.load(data_or_skip("tu_nci1")) as arrays:
         edge_index, starts = torch.from_numpy(arrays["edge_index"]).long(), arrays["graph_ptr"]
     batches = []
     for first, end in itertools.pairwise(starts[::molecules][:3].tolist()):
         inside = (edge_index[0] >= first) & (edge_index[0] < end)
         batches.append(graphs.EdgeList((edge_index[:, inside] - first).to(device), end - first))
     return batches
-
-
-def _data(name: str) -> Any:
-    return graphs.data_file(name) or pytest.skip("GCNKERN_DATA does not name a folder of real data")

@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from numpy.typing import NDArray
+
+from bench import graphs
 
 Call = Callable[[], Any]
 
@@ -151,6 +154,10 @@ def _seconds_waited() -> dict[Path, float]:
         with suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
             waits[thread] = int((thread / "schedstat").read_text().split()[1]) / 1e9
     return waits
+
+
+def data_or_skip(name: str) -> Path:
+    return graphs.data_file(name) or pytest.skip("GCNKERN_DATA does not name a folder of real data")
 
 
 def matches(expected: NDArray[np.float64], tolerance: float = 1e-4) -> Callable[[Any], None]:

@@ -23,6 +23,11 @@ def pair(name: str, device: torch.device) -> tuple[Any, Any]:
     return ours.to(device), theirs.to(device)
 
 
+def mlp(width: int = WIDTH) -> torch.nn.Module:
+    linear = torch.nn.Linear
+    return torch.nn.Sequential(linear(width, WIDTH), torch.nn.ReLU(), linear(WIDTH, WIDTH))
+
+
 def train_step(layer: Any, x: Tensor, gradient: Tensor, *graph: Any) -> Tensor:
     """Forward and backward of a hidden layer: gradients reach `x` as well as the parameters."""
     out: Tensor = layer(x, *graph)
