@@ -57,7 +57,9 @@ class Member(Module):
         weight = self._live_weight()
         if weight is None:
             return self._matrix
-        return self._matrix.with_weight(weight, "the graph's edge_weight", self._matrix)
+        # functional_call gives real weights to a model on the meta device.
+        matrix = self._before_meta if self._before_meta and not weight.is_meta else self._matrix
+        return matrix.with_weight(weight, "the graph's edge_weight", matrix)
 
     def _live_weight(self) -> Tensor | None:
         for tie in self._ties:

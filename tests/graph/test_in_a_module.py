@@ -112,6 +112,14 @@ def test_functional_call_swaps_the_weights(kind, device):
     assert_close(torch.func.functional_call(model, {"w": 2 * model.w}, x), 2 * model(x))
 
 
+def test_an_ensemble_runs_through_a_copy_on_the_meta_device():
+    edges, x = loopless_edges(), torch.randn(9, 3)
+    models = [Model(edges), Model(edges)]
+    base, (weights, _) = copy.deepcopy(models[0]).to("meta"), torch.func.stack_module_state(models)
+    found = torch.vmap(lambda one: torch.func.functional_call(base, one, x))(weights)
+    assert_close(found, torch.stack([model(x) for model in models]))
+
+
 def test_a_parametrization_reaches_the_graph():
     model = Model(loopless_edges())
     nn.utils.parametrize.register_parametrization(model, "w", nn.Softplus())
