@@ -5,7 +5,14 @@ from gcnkern._backend.selection import backend
 from gcnkern._coarsen import coarsen
 from gcnkern._dropout import dropout, relu_dropout
 from gcnkern._files.read import read_graph
-from gcnkern._functional import chebyshev_basis, chebyshev_filter, polynomial_filter, sddmm, spmm
+from gcnkern._functional import (
+    chebyshev_basis,
+    chebyshev_filter,
+    edge_softmax,
+    polynomial_filter,
+    sddmm,
+    spmm,
+)
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.normalize import gcn_normalize, laplacian, scaled_laplacian
 from gcnkern.nn import ChebConv, GCNConv, SAGEConv
@@ -22,6 +29,7 @@ __all__ = [
     "coarsen",
     "distributed",
     "dropout",
+    "edge_softmax",
     "gcn_normalize",
     "lambda_max",
     "laplacian",

@@ -127,14 +127,17 @@ def check_edge_index(edge_index: Any, name: str = "edge_index") -> Tensor:
     return edge_index
 
 
-def check_weight(weight: Any, name: str, like: Tensor) -> None:
+def check_weight(weight: Any, name: str, like: Tensor, with_heads: bool = False) -> None:
     """`like` has one element for each edge."""
     check_tensor(weight, name)
     if weight.is_complex() or (weight.is_floating_point() and weight.dtype not in FLOAT_DTYPES):
         raise TypeError(f"{name} must hold real numbers of 16 bits or more, got {weight.dtype}")
     edges = like.shape[0]
-    if weight.dim() == 0 or weight.shape[0] != edges or weight.shape[1:] not in ((), (1,)):
+    fits = weight.dim() == 1 or (weight.dim() == 2 and (with_heads or weight.shape[1] == 1))
+    if not fits or weight.shape[0] != edges:
+        other = f" or [{edges}, heads]," if with_heads else ""
         raise ValueError(
-            f"{name} must have shape [{edges}], one value for each edge, got {list(weight.shape)}"
+            f"{name} must have shape [{edges}], one value for each edge,{other}"
+            f" got {list(weight.shape)}"
         )
     check_device(weight, name, like, "the graph")

@@ -1,4 +1,4 @@
-"""The public products and polynomial filters."""
+"""The public products, the softmax over edges, and the polynomial filters."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
-from gcnkern._ops import bases, products, recurrences, reductions
+from gcnkern._ops import attention, bases, recurrences, reductions
 from gcnkern._ops.operator import Operator
-from gcnkern._ops.pattern import empty_pattern
+from gcnkern._ops.pattern import build_pattern, empty_pattern, identity_pattern
 
 Coefficients = Tensor | Sequence[float] | Sequence[Sequence[float]]
 
@@ -27,7 +27,8 @@ def spmm(
     Args:
         graph: A Graph or ShardedGraph of shape (receivers, senders).
         x: Floating-point [..., senders, features] on the graph's device.
-        edge_weight: [edges] weights for this call, on an unweighted graph. They may learn.
+        edge_weight: [edges] weights for this call, on an unweighted graph. They may learn. In
+            [edges, heads], column h weights the h-th run of features / heads.
         reduce: "sum", "mean", "max" or "min". The mean divides by the number of edges, whatever
             their weights. A maximum or minimum is NaN if a message is, and the first of equal
             ones in the edge list takes the gradient.
@@ -41,11 +42,17 @@ def spmm(
         NotImplementedError: "max" or "min" on a ShardedGraph.
     """
     matrix = matrix_of(graph)
-    if edge_weight is not None:
-        matrix = matrix.with_weight(edge_weight, "edge_weight")
-    operator = _operator_for(matrix, x)
     if reduce not in reductions.REDUCTIONS:
         raise ValueError(f"reduce must be one of {reductions.REDUCTIONS}, got {reduce!r}")
+    if edge_weight is not None:
+        _checks.check_weight(edge_weight, "edge_weight", matrix.pattern.by_row.order, True)
+        if edge_weight.dim() == 2 and edge_weight.shape[1] != 1 and not matrix.is_weighted:
+            _checks.check_features(x)
+            matrix.check_applies_to(x)
+            _check_heads(edge_weight.shape[1], "the columns of edge_weight", x, "x")
+            return attention.reduce_heads(matrix.pattern, edge_weight, x, reduce)
+        matrix = matrix.with_weight(edge_weight, "edge_weight")
+    operator = _operator_for(matrix, x)
     if reduce != "sum" and matrix.has_diagonal:
         raise ValueError(
             f"reduce={reduce!r} needs the original graph: {matrix.kind} spreads a node's self-loop"
@@ -55,7 +62,9 @@ def spmm(
 
 
 @takes_proxy
-def sddmm(graph: Graph | GraphProxy, left: Tensor, right: Tensor) -> Tensor:
+def sddmm(
+    graph: Graph | GraphProxy, left: Tensor, right: Tensor, *, heads: int | None = None
+) -> Tensor:
     """For each edge, the dot product of left[receiver] and right[sender]. Weights play no part.
 
     Args:
@@ -63,9 +72,11 @@ def sddmm(graph: Graph | GraphProxy, left: Tensor, right: Tensor) -> Tensor:
         left: Floating-point [..., receivers, features] on the graph's device.
         right: Floating-point [..., senders, features]. The product also sums over leading
             dimensions, which must be those of `left`.
+        heads: Cuts the features into this many equal runs, with a product for each.
 
     Returns:
-        [edges] in the order of `graph.edge_index`, in the dtype of `left * right`.
+        [edges] or [edges, heads] in the order of `graph.edge_index`, in the dtype of
+        `left * right`.
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape or device.
@@ -87,10 +98,43 @@ def sddmm(graph: Graph | GraphProxy, left: Tensor, right: Tensor) -> Tensor:
         )
     dtype = torch.promote_types(left.dtype, right.dtype)
     left, right = left.to(dtype), right.to(dtype)
-    dots = products.sddmm(pattern, left, right)
+    if heads is not None:
+        _check_heads(heads := _checks.check_integer(heads, "heads", 1), "heads", left, "left")
+    dots = attention.dots(pattern, left, right, heads)
     if matrix.has_diagonal:
-        dots = torch.cat([dots, products.row_dots(left, right)])
+        loops = identity_pattern(left.shape[-2], left.device)
+        dots = torch.cat([dots, attention.dots(loops, left, right, heads)])
     return dots.to(dtype)
+
+
+@takes_proxy
+def edge_softmax(graph: Graph | GraphProxy, scores: Tensor) -> Tensor:
+    """The softmax over the edges that each node receives. Weights play no part.
+
+    A score of -inf masks its edge, and a node whose edges are all masked gives them zeros.
+
+    Args:
+        graph: A Graph or ShardedGraph.
+        scores: Floating-point [edges] or [edges, heads] in the order of `graph.edge_index`, on the
+            graph's device. Each head has its own softmax.
+
+    Returns:
+        A tensor of the shape and dtype of `scores`.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, shape or device.
+    """
+    matrix = matrix_of(graph)
+    pattern = matrix.pattern
+    if matrix.has_diagonal or pattern.is_shard:
+        # Only the receivers matter, and a shard's are all its own.
+        rows, nodes = pattern.edges()[0], pattern.shape[0]
+        if matrix.has_diagonal:
+            rows = torch.cat([rows, torch.arange(nodes, dtype=rows.dtype, device=rows.device)])
+        pattern = build_pattern((rows, rows), (nodes, nodes), "the graph")
+    _checks.check_weight(scores, "scores", pattern.by_row.order, True)
+    _checks.check_float(scores, "scores")
+    return attention.edge_softmax(pattern, scores)
 
 
 @takes_proxy
@@ -174,6 +218,14 @@ def _operator_for(matrix: Matrix, x: Tensor, square_for: str | None = None) -> O
     if square_for is not None:
         matrix.check_square(square_for)
     return matrix.operator_in(accumulation_dtype(x.dtype))
+
+
+def _check_heads(heads: int, name: str, x: Tensor, x_name: str) -> None:
+    if heads == 0 or x.shape[-1] % heads != 0:
+        raise ValueError(
+            f"{name} must divide the features of {x_name} into equal runs, got {heads} for the"
+            f" shape {list(x.shape)}"
+        )
 
 
 def _read_coefficients(values: Coefficients, x: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from tooling_cases import WIDTH, make_edges
 
 import gcnkern
 from gcnkern import ChebConv, Graph, SAGEConv, polynomial_filter, spmm
+from gcnkern._graph.graph import matrix_of
+from gcnkern._ops import attention
 
 
 class Sample(NamedTuple):
@@ -32,6 +34,36 @@ def scored(graph, x, _):
     return gcnkern.sddmm(graph, x, x.cos()).unsqueeze(1)
 
 
+def by_head(heads, reduce="sum"):
+    def call(graph, x, _):
+        edges, weight = graph.edge_index, graph.edge_weight
+        weights = weight[:, None] * x[edges[0], :heads].cos()
+        plain = Graph.from_edge_index(edges, None, x.shape[-2])
+        return spmm(plain, x, edge_weight=weights, reduce=reduce)
+
+    return call
+
+
+def attended(graph, x, _):
+    scores = gcnkern.sddmm(graph, x, x.cos(), heads=2) * graph.edge_weight[:, None]
+    return gcnkern.edge_softmax(graph, scores)
+
+
+def additive(graph, x, vector):
+    addend = graph.edge_weight[:, None] * vector.cos()
+    return attention.additive_scores(matrix_of(graph).pattern, x, x.sin(), addend, vector, 0.2, 2)
+
+
+def with_edge_features(relu):
+    def call(graph, x, vector):
+        addend = graph.edge_weight[:, None] * vector
+        return attention.summed_messages(
+            matrix_of(graph).pattern, x, addend[:, :2].cos(), addend, relu
+        )
+
+    return call
+
+
 def basis(graph, x, _):
     return gcnkern.chebyshev_basis(gcnkern.scaled_laplacian(graph, "rw"), x, 3).sum(0)
 
@@ -54,6 +86,21 @@ SAMPLES = {
     "max": Sample(reduced("max"), "csr_extremum csr_winner_spmm csr_winner_sddmm", True),
     "min": Sample(reduced("min"), "csr_extremum csr_winner_spmm"),
     "sddmm": Sample(scored, "csr_sddmm csr_spmm"),
+    "heads": Sample(by_head(2), "csr_head_spmm csr_head_sddmm", True),
+    "features": Sample(by_head(WIDTH, "mean"), "csr_feature_spmm csr_feature_sddmm", True),
+    "softmax": Sample(attended, "csr_head_sddmm csr_softmax_shares csr_softmax_changes", True),
+    "additive": Sample(
+        additive,
+        "csr_leaky_sddmm csr_leaky_spmm csr_gated_spmm csr_gated_sddmm",
+        True,
+        numbers(WIDTH),
+    ),
+    "rectified": Sample(
+        with_edge_features(True),
+        "csr_leaky_spmm csr_leaky_sddmm csr_gated_spmm csr_gated_sddmm",
+        True,
+        numbers(WIDTH),
+    ),
     "basis": Sample(basis, "csr_normalize csr_basis csr_clenshaw"),
     "clenshaw": Sample(layer, "csr_clenshaw csr_sddmm", True, lambda: ChebConv(WIDTH, 2, 2)),
     "filter": Sample(filtered("bernstein"), "csr_filter csr_sddmm", True, numbers(2)),

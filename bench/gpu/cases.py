@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from bench import graphs
-from bench.gpu import contenders, problems, training
+from bench.gpu import attention, contenders, problems, training
 from bench.gpu.contenders import Contest
 from bench.gpu.problems import Problem, Source
 from bench.gpu.sweep_values import PANEL_SWEEP, PREPARATION_SWEEP, STEP_SWEEP
@@ -42,6 +42,7 @@ def first_table(device: torch.device) -> list[Case]:
         *_cases([_many_signals(10)], _GRID, device),
         *_cases(kinds, smallest, device),
         *_cases(_layers(", new molecules", (64,), True), problems.molecule_batches(), device),
+        *_cases(_accelerated((64,)), smallest, device),
     ]
 
 
@@ -60,6 +61,7 @@ def benchmark(device: torch.device) -> list[Case]:
     steps = [
         *_layers(", odd widths", ODD_WIDTHS),
         Kind("captured step", training.captured_step, (16, 64)),
+        *_accelerated((64, 256)),
     ]
     large = problems.large_graphs(device)
     cases = [
@@ -106,6 +108,13 @@ def _layers(suffix: str, widths: tuple[int, ...], new_edges: bool = False) -> li
         Kind(name + suffix, partial(training.layer, name, new_edges=new_edges), widths)
         for name in training.LAYERS
     ]
+
+
+def _accelerated(widths: tuple[int, ...]) -> list[Kind]:
+    kinds = [Kind(name, partial(attention.attention, name), widths) for name in attention.ATTENTION]
+    for name in attention.WITH_EDGE_FEATURES:
+        kinds.append(Kind(name, partial(attention.with_edge_features, name), (64,)))
+    return kinds if attention.HAS_PYG else []
 
 
 def _cases(kinds: Iterable[Kind], sources: dict[str, Source], device: torch.device) -> list[Case]:

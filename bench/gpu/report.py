@@ -19,6 +19,11 @@ TARGETS = {
     ("ChebConv", "PyG"): "3×",
     ("GCNConv, new molecules", "PyG"): "1.5×",
     ("ChebConv, new molecules", "PyG"): "1.5×",
+    ("GATConv", "PyG"): "4×",
+    ("GATv2Conv", "PyG"): "4×",
+    ("TransformerConv", "PyG"): "4×",
+    ("GINEConv", "PyG"): "2×",
+    ("continuous filter", "PyG"): "2×",
 }
 _LISTED_FAILURES = 10  # for each stage
 

@@ -1,8 +1,4 @@
 // The messages, reducers and scores, and the operations that are made of them.
-//
-// Both devices compile each operation in the list at the end, and register it under its name. Its
-// schema is (offsets, columns, plan, order, the inputs, any setting) -> the outputs. With several
-// outputs, a last bool says whether to make more than the first; if not, the others are empty.
 #pragma once
 
 #include "common/walks.h"
@@ -147,7 +143,5 @@ struct WinnerProduct : ReduceRows<WeightedWhereWon, Total> {
 struct WinnerSample : MapEdges<DotWhereWon> {
   static constexpr char kName[] = "csr_winner_sddmm";
 };
-
-using Operations = OperationList<SampledProduct, Extremum, WinnerProduct, WinnerSample>;
 
 }  // namespace gcnkern

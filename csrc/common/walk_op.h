@@ -1,9 +1,9 @@
-// The op of any operation in common/operations.h, made from the operands that it declares.
+// The op of any listed operation, made from the operands that it declares.
 // Winners are only compared, so no value of theirs can lead to a bad address.
 #pragma once
 
 #include "common/arguments.h"
-#include "common/operations.h"
+#include "common/operation_list.h"
 
 namespace gcnkern {
 
@@ -13,8 +13,9 @@ class WalkOp {
   static void run(StableIValue* stack, uint64_t arguments, uint64_t results) {
     using torch::stable::detail::from, torch::stable::detail::to;
     constexpr size_t kSettings = !std::is_invocable_v<decltype(Op::setting)>;
-    STD_TORCH_CHECK(arguments == kTensors + kSettings + (kOutputs > 1) && results == kOutputs,
-                    "gcnkern: the schema of ", Op::kName, " does not fit its operands");
+    constexpr size_t kArguments = kTensors + kSettings + (kOutputs > 1) + kSumsHeads<Op>;
+    STD_TORCH_CHECK(arguments == kArguments && results == kOutputs, "gcnkern: the schema of ",
+                    Op::kName, " does not fit its operands");
     std::vector<Tensor> tensors;
     tensors.reserve(kTensors + kOutputs);
     for (size_t at = 0; at < kTensors; ++at) tensors.push_back(to<Tensor>(stack[at]));
@@ -22,6 +23,8 @@ class WalkOp {
 
     const Tensor& anchor = tensors[4 + anchor_index()];
     const Signals signals = signals_of(anchor);
+    STD_TORCH_CHECK(Op::kTakesHalves || element_size(signals.dtype) > 2, "gcnkern: ", Op::kName,
+                    " takes float32 or float64");
     Arguments<Backend> args(anchor);
     Shape shape = shape_of(anchor);
     int64_t& rows = shape[shape.size() - 2];
@@ -37,6 +40,14 @@ class WalkOp {
       } else if (holds == Holds::kNumber) {
         if (at >= kInputs) tensors.push_back(args.empty({rows}, type));
         walk.operands[at].data = const_cast<void*>(args.vector(tensors[4 + at], name, type, rows));
+      } else if (holds == Holds::kHeads) {
+        walk.heads =
+            at < kInputs ? signals_of(tensors[4 + at]).width : to<int64_t>(stack[arguments - 1]);
+        STD_TORCH_CHECK(walk.heads > 0 && signals.width % walk.heads == 0, "gcnkern: ", walk.heads,
+                        " heads do not divide ", signals.width, " features");
+        walk.head_width = signals.width / walk.heads;
+        if (at >= kInputs) tensors.push_back(args.empty({rows, walk.heads}, type));
+        walk.operands[at] = args.dense(tensors[4 + at], name, {rows, walk.heads}, type);
       } else {
         if (at >= kInputs) tensors.push_back(args.empty(shape, type));
         walk.operands[at] = args.dense(tensors[4 + at], name, shape, type);
@@ -67,7 +78,7 @@ class WalkOp {
 
   static ScalarType type_of(Holds holds, const Tensor& anchor, const Arguments<Backend>& args) {
     if (holds == Holds::kFeatures) return anchor.scalar_type();
-    if (holds == Holds::kNumber) return args.accumulation_type();
+    if (holds != Holds::kWinners) return args.accumulation_type();
     return args.accumulation_type() == ScalarType::Double ? ScalarType::Long : ScalarType::Int;
   }
 

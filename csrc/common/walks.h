@@ -4,9 +4,10 @@
 //   map_edges:    y[edge] = the Score of the edge's entry
 //
 // A functor computes lanes of a type V: a vector of features on the CPU, and one feature on a GPU.
-// It declares its operands, and the walk loads and stores them. common/operations.h has them all.
+// It declares its operands, and the walk loads and stores them. operation_list.h has them all.
 #pragma once
 
+#include <cmath>
 #include <iterator>
 #include <type_traits>
 #include <utility>
@@ -21,6 +22,8 @@ enum class By { kRow, kColumn, kEntry, kEdge };
 enum class Holds {
   kFeatures,  // [batch, rows, width]
   kNumber,    // [rows] in the accumulation type. A Score is summed over batch and width to make it
+  kHeads,     // [rows, heads] in that type. Each head has an equal run of the features, over which
+              // and the batch a Score is summed
   kWinners,   // an edge for each feature, as wide as the accumulation type. A functor reads it as
               // the Mask of the lanes that its own edge won, and its Term must count in no others
 };
@@ -37,6 +40,18 @@ using Mask = decltype(V{} < V{});
 // Names an entry in each lane. The walk stores its edge, or in an empty row the number of entries.
 template <typename V>
 using Id = std::conditional_t<std::is_floating_point_v<V>, uint32_t, Mask<V>>;
+
+template <typename V>
+GCNKERN_INLINE auto first_lane(V lanes) {
+  if constexpr (std::is_floating_point_v<V>) {
+    return lanes;
+  } else {
+    return lanes[0];
+  }
+}
+
+template <typename V>
+using Lane = decltype(first_lane(V{}));
 
 // Where a functor is at work.
 template <typename V>
@@ -56,6 +71,12 @@ GCNKERN_INLINE V fused(V a, V b, V c) {
   return a * b + c;
 }
 
+// Only of numbers up to zero, and of NaN. The CPU specialises this too.
+template <typename V>
+GCNKERN_INLINE V exponential(V power) {
+  return std::exp(power);
+}
+
 // What a Message or a Score gives. The factor stays apart, so that a sum rounds only once.
 template <typename V>
 struct Term {
@@ -71,6 +92,10 @@ struct Operation {
   using Functor = Function;
   // Also compiles kernels for each exact width, which are faster but take several times as long.
   static constexpr bool kIsTuned = false;
+  // If not, the vectors in the CPU's widest tile, and in the widest for what that leaves of a row.
+  // Four leave registers for a second one in each state, and for those being worked on.
+  static constexpr int kWidestVectors = 4, kCutVectors = 4;
+  static constexpr bool kTakesHalves = true;
   static constexpr bool kHasOrder = true;  // without it, no edge is known
   // Takes at most one argument, which follows the tensors in the schema.
   static double setting() { return 0; }
@@ -110,10 +135,15 @@ constexpr By kBy = operand_of<Op>(kAt).by;
 template <typename Op, size_t kAt>
 constexpr Holds kHolds = operand_of<Op>(kAt).holds;
 
-template <typename Op, size_t kAt = kOperandCount<Op> - 1>
-constexpr bool kHasWinners = kHolds<Op, kAt> == Holds::kWinners || kHasWinners<Op, kAt - 1>;
+template <typename Op, Holds kKind, size_t kAt = kOperandCount<Op> - 1>
+constexpr bool kHas = kHolds<Op, kAt> == kKind || kHas<Op, kKind, kAt - 1>;
+template <typename Op, Holds kKind>
+constexpr bool kHas<Op, kKind, SIZE_MAX> = false;
+
 template <typename Op>
-constexpr bool kHasWinners<Op, SIZE_MAX> = false;
+constexpr bool kHasWinners = kHas<Op, Holds::kWinners>;
+template <typename Op>
+constexpr bool kSumsHeads = kHolds<Op, kInputCount<Op>> == Holds::kHeads;
 
 // One call of an operation. The outputs after the first may be absent, all together.
 struct Walk {
@@ -122,6 +152,8 @@ struct Walk {
   const int32_t* order;  // [entries] each one's edge
   Dense operands[8];
   double setting;
+  int64_t heads = 1, head_width = 0;
+  const int32_t* head_words = nullptr;  // the CPU's own: see `head_words_of`
 };
 
 template <typename... Ops>

@@ -26,23 +26,40 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
 
   const Kernels& kernels = selected_kernels();
   const bool prefetch = should_prefetch(op.csr, signals);
-  const bool streams = should_stream(op.csr, signals, step);
+  const bool streams = step.y.data != step.q.data && should_stream(op.csr.rows, signals, step.y);
   for_each_block(pool, op.csr, signals, [&](Block block) {
     block.streams = streams;
     kernels.spmm(op, signals.dtype, step, block, prefetch);
   });
 }
 
-void Engine::walk(const Walk& walk, const Signals& signals, Workspace&) const {
+// For each 32-bit word of a row of accumulators, the word of a row of heads that it takes. The last
+// head runs on past the width, for any vector that ends there.
+static std::vector<int32_t> head_words_of(const Walk& walk, const Signals& signals) {
+  const int64_t words = accumulator_size(signals.dtype) / 4, overhang = 16;
+  std::vector<int32_t> table((signals.width + overhang) * words);
+  for (int64_t head = 0, at = 0; head < walk.heads; ++head) {
+    const int64_t end = head + 1 < walk.heads ? at + walk.head_width * words : table.size();
+    for (; at < end; ++at) table[at] = head * words + (at & (words - 1));
+  }
+  return table;
+}
+
+void Engine::walk(Walk walk, const Signals& signals, Workspace&) const {
+  const auto head_words = walk.head_width ? head_words_of(walk, signals) : std::vector<int32_t>();
+  walk.head_words = head_words.data();
   Csr gathered = walk.csr;  // as if all the rows that it fetches lay in one operand
   gathered.cols = 0;
-  bool sums_signals = false;
+  bool sums_signals = false, streams = false;
   Operations::visit(walk, [&](auto op) {
+    const Dense* dense = walk.operands;
     for (const Operand& input : decltype(op)::Functor::kInputs) {
-      if (input.holds == Holds::kNumber || input.by == By::kRow) continue;
+      if ((dense++)->row_stride == 0 || input.holds == Holds::kHeads || input.by == By::kRow)
+        continue;
       gathered.cols += input.by == By::kColumn ? walk.csr.cols : walk.csr.entries;
     }
-    sums_signals = op.kOutputs[0].holds == Holds::kNumber;
+    sums_signals = op.kOutputs[0].holds != Holds::kFeatures;
+    streams = op.kMapsEdges && !sums_signals && should_stream(walk.csr.entries, signals, *dense);
   });
   const auto kernel = selected_kernels().walk;
   const bool prefetch = should_prefetch(gathered, signals);
@@ -51,7 +68,8 @@ void Engine::walk(const Walk& walk, const Signals& signals, Workspace&) const {
   const Signals joined{signals.dtype, signals.batch / in_turn, signals.width * in_turn};
   for_each_block(pool, walk.csr, joined, [&](const Block& block) {
     for (int64_t turn = 0; turn < in_turn; ++turn) {
-      kernel(walk, signals, {block.signal + turn, block.rows, {0, signals.width}}, prefetch);
+      kernel(walk, signals, {block.signal + turn, block.rows, {0, signals.width}, streams},
+             prefetch);
     }
   });
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/normalization.h"
-#include "common/operations.h"
+#include "common/operation_list.h"
 #include "common/preparation.h"
 #include "common/recurrence.h"
 #include "cpu/threads.h"
@@ -12,7 +12,7 @@ namespace gcnkern::cpu {
 struct Engine {
   void spmm(const Operator&, const Signals&, const Step&, Workspace&) const;
   void recurrence(const Operator&, const Signals&, const Recurrence&, Workspace&) const;
-  void walk(const Walk&, const Signals&, Workspace&) const;
+  void walk(Walk, const Signals&, Workspace&) const;
   Findings prepare(const Preparation&, Workspace&) const;
   void normalize(const Normalization&, Workspace&) const;
   bool same(const Comparison&, Workspace&) const;

@@ -12,10 +12,77 @@ struct OneLane {
   using Element = T;
   using Acc = T;
   using Vec = T;
-  static constexpr int kCount = 1, kLanes = 1, kWidth = 1;
+  static constexpr int kCount = 1, kLanes = 1, kWidth = 1, kBytes = sizeof(T);
+  static constexpr bool kCanStream = false;
 
   static GCNKERN_INLINE T load(const T* row, int) { return *row; }
   static GCNKERN_INLINE void prefetch(const T*) {}
+};
+
+// A tile of whole rows, which it reads a vector at a time from any feature on.
+template <typename T>
+struct HeadTile : Tile<T, 1, true> {
+  using Cut = Tile<T, 1, true>;
+  using Cut::kLanes;
+
+  GCNKERN_INLINE HeadTile(int64_t head_width, bool cuts) : Cut(head_width % kLanes), is_cut(cuts) {}
+
+  GCNKERN_INLINE auto load(const T* row, int64_t feature) const {
+    return is_cut ? Cut::load(row + feature, 0) : Simd<T>::load(row + feature);
+  }
+
+  bool is_cut;
+};
+
+// Sums a Score over each head at one entry. Four heads go together, to share the sums of lanes.
+template <typename Op, typename T>
+class HeadSums {
+ public:
+  using Tile = HeadTile<T>;
+  using Acc = typename Tile::Acc;
+  using Vec = typename Tile::Vec;
+
+  GCNKERN_INLINE HeadSums(const Walk& walk, int64_t signal, int64_t)
+      : rows_(walk.operands[kInputCount<Op>], 0, 0),
+        heads_(walk.heads),
+        width_(walk.head_width),
+        whole_(width_, false),
+        cut_(width_, true),
+        adds_(signal > 0) {}
+
+  GCNKERN_INLINE Acc* address(const Site<Vec>& at) const { return rows_[at.edge]; }
+
+  GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at) const {
+    int64_t head = 0;
+    for (; head + 4 <= heads_; head += 4) write<4>(terms, at, head);
+    for (; head < heads_; ++head) write<1>(terms, at, head);
+  }
+
+ private:
+  template <int kHeads>
+  GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at, int64_t head) const {
+    Vec lanes[kHeads] = {};
+    int64_t feature = head * width_;
+    const auto add = [&](const Tile& tile) GCNKERN_INLINE_LAMBDA {
+      GCNKERN_UNROLL
+      for (int h = 0; h < kHeads; ++h) {
+        lanes[h] = terms.term(tile, at, feature + h * width_).added_to(lanes[h]);
+      }
+    };
+    const int64_t end = feature + width_;
+    for (; feature + Tile::kLanes <= end; feature += Tile::kLanes) add(whole_);
+    if (feature < end) add(cut_);
+    Acc sums[kHeads];
+    sum_each(lanes, sums);
+    Acc* const target = address(at) + head;
+    for (int h = 0; adds_ && h < kHeads; ++h) sums[h] += target[h];
+    std::memcpy(target, sums, sizeof sums);
+  }
+
+  Rows<Acc> rows_;
+  int64_t heads_, width_;
+  Tile whole_, cut_;
+  bool adds_;
 };
 
 // A sum is added to the output, unless this is the first tile to reach it.
@@ -23,13 +90,17 @@ template <typename Op, bool kRepeats = false, typename Tile>
 __attribute__((noinline)) void map_tiles(const Tile tile, const Walk& walk, const Block& block,
                                          Range run, bool prefetch) {
   using Vec = typename Tile::Vec;
-  constexpr int kEntriesAhead = 12;
+  constexpr int kEntriesAhead = kSumsHeads<Op> ? 8 : kUntunedAhead<Op, Tile>;
   const int32_t* offsets = walk.csr.offsets;
   const int64_t prefetch_limit = prefetch ? walk.csr.entries - kEntriesAhead : -1;
   const int64_t width = kRepeats ? run.end - run.begin : 1;
   const bool starts = block.signal == 0 && run.begin == 0;
   Terms<Op, Tile> terms(walk, block.signal, run.begin);
-  const Access<Op, kInputCount<Op>, Tile> output(walk, block.signal, run.begin);
+  using Output = std::conditional_t<kSumsHeads<Op>, HeadSums<Op, typename Tile::Element>,
+                                    Access<Op, kInputCount<Op>, Tile>>;
+  const Output output(walk, block.signal, run.begin);
+  constexpr bool kSums = kHolds<Op, kInputCount<Op>> == Holds::kNumber;
+  const bool streams = Tile::kCanStream && Tile::kBytes >= kCacheLine && block.streams;
 
   const Range rows = block.rows;
   int64_t end = offsets[rows.begin];
@@ -41,10 +112,16 @@ __attribute__((noinline)) void map_tiles(const Tile tile, const Walk& walk, cons
       const bool overwrites = starts && shift == 0;
       terms.enter(tile, row, shift);
       for (int64_t entry = begin; entry < end; ++entry) {
-        if (__builtin_expect(looks_ahead, false)) terms.prefetch(entry + kEntriesAhead);
+        if (__builtin_expect(looks_ahead, false)) {
+          terms.prefetch(entry + kEntriesAhead);
+          const auto* ahead = output.address(terms.site(entry + kEntriesAhead));
+          if (!kSums && !streams) prefetch_bytes<true>(ahead, Tile::kWidth * sizeof *ahead);
+        }
         const Site<Vec> at = terms.site(entry);
-        auto* const target = output.address(at);
-        if constexpr (kHolds<Op, kInputCount<Op>> == Holds::kNumber) {
+        [[maybe_unused]] auto* const target = output.address(at);
+        if constexpr (kSumsHeads<Op>) {
+          output.write(terms, at);
+        } else if constexpr (kSums) {
           // Over winners the sum starts from +0, so that no edge gets a gradient of -0.
           Vec sum = kHasWinners<Op> ? Vec{} : terms.term(tile, at, 0).alone();
           GCNKERN_UNROLL
@@ -56,11 +133,12 @@ __attribute__((noinline)) void map_tiles(const Tile tile, const Walk& walk, cons
           Vec scores[Tile::kCount];
           GCNKERN_UNROLL
           for (int v = 0; v < Tile::kCount; ++v) scores[v] = terms.term(tile, at, v).alone();
-          tile.store(target, scores);
+          streams ? Tile::stream(target, scores) : tile.store(target, scores);
         }
       }
     }
   }
+  if (!kSums && streams) finish_streaming();
 }
 
 template <typename Op, typename T>
@@ -71,10 +149,17 @@ void map_edges(const Walk& walk, const Signals& signals, const Block& block, boo
       return map_tiles<Op>(OneLane<T>{}, walk, block, {0, 1}, false);
     }
   }
-  for_each_run<T, Op::kIsTuned>(block.columns, [&](auto tile, Range run) {
-    if (run.end - run.begin <= tile.kWidth) return map_tiles<Op>(tile, walk, block, run, prefetch);
-    map_tiles<Op, kIsWidest<decltype(tile), Op::kIsTuned>>(tile, walk, block, run, prefetch);
-  });
+  if constexpr (kSumsHeads<Op>) {
+    map_tiles<Op>(HeadTile<T>(0, false), walk, block, block.columns, prefetch);
+  } else {
+    for_each_run<T, Op>(block.columns, [&](auto tile, Range run) {
+      constexpr bool kMayRepeat = kIsWidest<decltype(tile), Op>;
+      if (run.end - run.begin > tile.kWidth) {
+        return map_tiles<Op, kMayRepeat>(tile, walk, block, run, prefetch);
+      }
+      map_tiles<Op, kMayRepeat && !Op::kIsTuned>(tile, walk, block, run, prefetch);
+    });
+  }
 }
 
 }  // namespace

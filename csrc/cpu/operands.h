@@ -1,6 +1,7 @@
 // Moves an operation's operands between memory and a tile's registers, for both walks.
 #pragma once
 
+#include "cpu/exponential.h"
 #include "cpu/tile.h"
 
 namespace gcnkern {
@@ -15,12 +16,26 @@ GCNKERN_INLINE cpu::Doubles fused(cpu::Doubles a, cpu::Doubles b, cpu::Doubles c
   return cpu::multiply_add(a, b, c);
 }
 
+template <>
+GCNKERN_INLINE cpu::Floats exponential(cpu::Floats power) {
+  return cpu::exponential_of(power);
+}
+
+template <>
+GCNKERN_INLINE cpu::Doubles exponential(cpu::Doubles power) {
+  return cpu::exponential_of(power);
+}
+
 namespace cpu {
 namespace {
 
+// How many entries ahead an untuned operation prefetches. A narrow tile is soon through an entry.
+template <typename Op, typename Tile>
+constexpr int kUntunedAhead = kBy<Op, 0> == By::kEdge && Tile::kCount <= 2 ? 32 : 12;
+
 // One operand, from the feature `first` on, which a Site here counts from. Winners move as the bits
 // of accumulators.
-template <typename Op, size_t kAt, typename Tile>
+template <typename Op, size_t kAt, typename Tile, bool = kHolds<Op, kAt> == Holds::kHeads>
 class Access {
  public:
   using Vec = typename Tile::Vec;
@@ -29,7 +44,8 @@ class Access {
                                     typename Tile::Acc>;
 
   GCNKERN_INLINE Access(const Walk& walk, int64_t signal, int64_t first)
-      : rows_(walk.operands[kAt], signal, kIsNumber ? 0 : first) {}
+      : rows_(walk.operands[kAt], signal, kIsNumber ? 0 : first),
+        row_bytes_(rows_.stride ? walk.heads * walk.head_width * sizeof(Stored) : 0) {}
 
   GCNKERN_INLINE Stored* address(const Site<Vec>& at) const {
     const int64_t index = at.index(kBy<Op, kAt>);
@@ -41,16 +57,26 @@ class Access {
   GCNKERN_INLINE void enter(const Tile& tile, const Site<Vec>& at) {
     tile_ = rows_.data + at.feature;
     // Or else the compiler adds the shift again for each entry.
-    if (kIsGathered && kIsWidest<Tile, Op::kIsTuned>) asm("" : "+r"(tile_));
+    if (kIsGathered && kIsWidest<Tile, Op>) asm("" : "+r"(tile_));
     GCNKERN_UNROLL
     for (int v = 0; kIsHeld && v < Tile::kCount; ++v) held_[v] = read(tile, at, v);
   }
 
   GCNKERN_INLINE void prefetch(const Site<Vec>& at) const {
-    if (kIsGathered) Tile::prefetch(address(at));
+    if (!kIsGathered || kBy<Op, kAt> == By::kRow) return;
+    if constexpr (kSumsHeads<Op>) {
+      prefetch_bytes<false>(address(at),
+                            row_bytes_ < kMostPrefetched ? row_bytes_ : kMostPrefetched);
+    } else {
+      Tile::prefetch(address(at));
+      // Edges are far apart, and a masked load waits even for a line that it leaves out.
+      if (kBy<Op, kAt> == By::kEdge && Tile::kCount <= 2) {
+        __builtin_prefetch(address(at) + Tile::kWidth - 1);
+      }
+    }
   }
 
-  GCNKERN_INLINE auto load(const Tile& tile, const Site<Vec>& at, int v) const {
+  GCNKERN_INLINE auto load(const Tile& tile, const Site<Vec>& at, int64_t v) const {
     const Vec lanes = kIsHeld ? held_[v] : read(tile, at, v);
     if constexpr (kHolds<Op, kAt> == Holds::kWinners) {
       return (Id<Vec>)lanes == Tile::id_of(at.edge);
@@ -60,16 +86,60 @@ class Access {
   }
 
  private:
-  static constexpr bool kIsHeld = kBy<Op, kAt> == By::kRow;
+  static constexpr int64_t kMostPrefetched = 16 * kCacheLine;
+  static constexpr bool kIsHeld = kBy<Op, kAt> == By::kRow && !kSumsHeads<Op>;
   static constexpr bool kIsGathered = kAt < kInputCount<Op> && !kIsHeld && !kIsNumber;
 
-  GCNKERN_INLINE Vec read(const Tile& tile, const Site<Vec>& at, int v) const {
+  GCNKERN_INLINE Vec read(const Tile& tile, const Site<Vec>& at, int64_t v) const {
     return kIsNumber ? *(const typename Tile::Acc*)address(at) - Vec{} : tile.load(address(at), v);
   }
 
   Rows<Stored> rows_;
+  int64_t row_bytes_;  // with heads
   Stored* tile_ = nullptr;
   Vec held_[kIsHeld ? Tile::kCount : 1];
+};
+
+// An input that gives each lane the number of its head.
+template <typename Op, size_t kAt, typename Tile>
+class Access<Op, kAt, Tile, true> {
+ public:
+  using Vec = typename Tile::Vec;
+  static constexpr int kWordsInLane = sizeof(typename Tile::Acc) / 4;
+
+  GCNKERN_INLINE Access(const Walk& walk, int64_t, int64_t first)
+      : rows_(walk.operands[kAt], 0, 0),
+        table_(walk.head_words + first * kWordsInLane),
+        straddles_(walk.heads > 1 && walk.head_width % Tile::kLanes != 0) {}
+
+  GCNKERN_INLINE void enter(const Tile&, const Site<Vec>& at) {
+    GCNKERN_UNROLL
+    for (int v = 0; v < Tile::kCount; ++v) {
+      const int32_t* words = table_ + (at.feature + v * Tile::kLanes) * kWordsInLane;
+      first_[v] = *words / kWordsInLane;
+      places_[v] = (Words)Simd<float>::load(reinterpret_cast<const float*>(words)) - *words;
+    }
+  }
+
+  GCNKERN_INLINE void prefetch(const Site<Vec>& at) const {
+    __builtin_prefetch(address(at, 0));
+    if (straddles_) __builtin_prefetch(address(at, Tile::kCount - 1) + Tile::kLanes - 1);
+  }
+
+  GCNKERN_INLINE Vec load(const Tile&, const Site<Vec>& at, int v) const {
+    return straddles_ ? (Vec)pick_words(address(at, v), places_[v]) : *address(at, v) - Vec{};
+  }
+
+ private:
+  GCNKERN_INLINE auto* address(const Site<Vec>& at, int v) const {
+    return rows_[at.index(kBy<Op, kAt>)] + first_[v];
+  }
+
+  Rows<const typename Tile::Acc> rows_;
+  const int32_t* table_;
+  bool straddles_;  // whether a vector may hold features of several heads
+  size_t first_[Tile::kCount];
+  Words places_[Tile::kCount];
 };
 
 // Gives the terms of one row's entries, over one tile of the features.
@@ -102,7 +172,7 @@ class Terms<Op, Tile, std::index_sequence<kAt...>> : Access<Op, kAt, Tile>... {
     (Access<Op, kAt, Tile>::prefetch(site(entry)), ...);
   }
 
-  GCNKERN_INLINE Term<Vec> term(const Tile& tile, const Site<Vec>& at, int v) const {
+  GCNKERN_INLINE Term<Vec> term(const Tile& tile, const Site<Vec>& at, int64_t v) const {
     Site<Vec> own = at;
     own.feature += first_ + v * Tile::kLanes;
     return Op::Functor::of(own, Access<Op, kAt, Tile>::load(tile, at, v)...);

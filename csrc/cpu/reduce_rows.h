@@ -86,12 +86,12 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
   // So little arithmetic for each entry that the loop's own instructions and latency set the time.
   constexpr bool kIsNarrow =
       Op::kIsTuned && !kCompares && Tile::kCount <= 2 && Tile::kWidth < kPanelColumns;
-  constexpr int kEntriesAhead = !Op::kIsTuned         ? 12
+  constexpr int kEntriesAhead = !Op::kIsTuned         ? kUntunedAhead<Op, Tile>
                                 : Tile::kBytes <= 128 ? 24
                                 : Tile::kBytes <= 256 ? 16
                                                       : 4;
   constexpr int kRowsAhead = 2;
-  const int64_t width = kIsWidest<Tile, Op::kIsTuned> ? run.end - run.begin : 1;
+  const int64_t width = kIsWidest<Tile, Op> ? run.end - run.begin : 1;
   const int32_t* offsets = walk.csr.offsets;
   const int64_t entries = walk.csr.entries;
   const int64_t prefetch_limit = prefetch ? entries - kEntriesAhead : -1;
@@ -165,13 +165,13 @@ void reduce_rows(const Walk& walk, const Block& block, bool prefetch, const Fini
   constexpr size_t kOutputs = std::size(Op::kOutputs);
   const bool is_full =
       finish.is_needed || (kOutputs > 1 && walk.operands[kInputCount<Op> + 1].data);
-  for_each_run<T, Op::kIsTuned>(block.columns, [&](auto tile, Range run) {
+  for_each_run<T, Op>(block.columns, [&](auto tile, Range run) {
     using Tile = decltype(tile);
     // Kernels with no test for prefetching or for the finish pay where a row is little work or
     // fills the registers, and each costs compile time.
     constexpr bool kIsSpecialised =
-        Op::kIsTuned && (std::is_same_v<T, float> ? Tile::kBytes <= 256 || kIsWidest<Tile, true>
-                                                  : Tile::kCount == 1);
+        Op::kIsTuned &&
+        (std::is_same_v<T, float> ? Tile::kBytes <= 256 || kIsWidest<Tile, Op> : Tile::kCount == 1);
     const auto as = [&](auto prefetches, auto full) {
       reduce_tiles<Op, prefetches, full>(tile, walk, finish, block, run, prefetch,
                                          std::make_index_sequence<kOutputs>{});

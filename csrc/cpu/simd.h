@@ -38,6 +38,7 @@ enum class BFloat16 : uint16_t {};
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Doubles = double __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using DoubleWords = uint64_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
 }  // namespace
@@ -56,6 +57,20 @@ namespace {
 
 GCNKERN_INLINE float sum_lanes(float lane) { return lane; }
 GCNKERN_INLINE double sum_lanes(double lane) { return lane; }
+
+// The lanes' sum for each of several vectors.
+template <typename Vec, typename Acc, int kCount>
+GCNKERN_INLINE void sum_each(const Vec (&vectors)[kCount], Acc (&sums)[kCount]) {
+  for (int v = 0; v < kCount; ++v) sums[v] = sum_lanes(vectors[v]);
+}
+
+#if defined(__AVX2__)
+GCNKERN_INLINE void sum_each(const Floats (&vectors)[4], float (&sums)[4]) {
+  const __m256 all = _mm256_hadd_ps(_mm256_hadd_ps(in_eight(vectors[0]), in_eight(vectors[1])),
+                                    _mm256_hadd_ps(in_eight(vectors[2]), in_eight(vectors[3])));
+  _mm_storeu_ps(sums, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
+}
+#endif
 
 GCNKERN_INLINE bool any(Words bits) {
 #if defined(__AVX512F__)

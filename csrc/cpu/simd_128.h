@@ -9,6 +9,13 @@ namespace {
 GCNKERN_INLINE float sum_lanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 GCNKERN_INLINE double sum_lanes(Doubles v) { return v[0] + v[1]; }
 
+GCNKERN_INLINE Floats pick_words(const void* source, Words places) {
+  const auto at = [&](int lane) -> uint32_t {
+    return read_word<uint32_t>(static_cast<const char*>(source) + 4 * places[lane]);
+  };
+  return (Floats)Words{at(0), at(1), at(2), at(3)};
+}
+
 #if defined(__aarch64__)
 
 GCNKERN_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }

@@ -23,6 +23,15 @@ GCNKERN_INLINE double sum_lanes(Doubles value) {
   return sum[0] + sum[1];
 }
 
+GCNKERN_INLINE __m256 in_eight(Floats value) { return value; }
+
+// The words at these places, which are all below the number of lanes, and at most the last.
+GCNKERN_INLINE Floats pick_words(const void* source, Words places) {
+  const auto mask = (__m256i)(Words{0, 1, 2, 3, 4, 5, 6, 7} <= places[7]);
+  const __m256 words = _mm256_maskload_ps(static_cast<const float*>(source), mask);
+  return _mm256_permutevar8x32_ps(words, (__m256i)places);
+}
+
 GCNKERN_INLINE Words widen(Shorts bits) { return (Words)_mm256_cvtepu16_epi32((__m128i)bits); }
 GCNKERN_INLINE Shorts narrow(Words bits) {
   return (Shorts)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits),

@@ -14,6 +14,15 @@ GCNKERN_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) {
 GCNKERN_INLINE float sum_lanes(Floats value) { return _mm512_reduce_add_ps(value); }
 GCNKERN_INLINE double sum_lanes(Doubles value) { return _mm512_reduce_add_pd(value); }
 
+GCNKERN_INLINE __m256 in_eight(Floats value) {
+  return _mm512_castps512_ps256(value) + _mm512_extractf32x8_ps(value, 1);
+}
+
+GCNKERN_INLINE Floats pick_words(const void* source, Words places) {
+  const __m512 words = _mm512_maskz_loadu_ps((2u << places[15]) - 1, source);
+  return _mm512_permutexvar_ps((__m512i)places, words);
+}
+
 GCNKERN_INLINE Words widen(Shorts bits) { return (Words)_mm512_cvtepu16_epi32((__m256i)bits); }
 GCNKERN_INLINE Shorts narrow(Words bits) { return (Shorts)_mm512_cvtepi32_epi16((__m512i)bits); }
 

@@ -42,11 +42,11 @@ inline bool should_prefetch(const Csr& csr, const Signals& signals) {
   return csr.cols * row_bytes(signals) > (runs_ahead ? 4 : 1) * kCoreCacheBytes;
 }
 
-// An output this large has left the cache before anything reads it, unless it is updated in place.
-inline bool should_stream(const Csr& csr, const Signals& signals, const Step& step) {
-  const int64_t strides = (step.y.row_stride | step.y.batch_stride) * element_size(signals.dtype);
-  return csr.rows * row_bytes(signals) >= kStreamedBytes && step.y.data != step.q.data &&
-         (reinterpret_cast<uintptr_t>(step.y.data) | strides | row_bytes(signals)) % 64 == 0;
+// An output this large has left the cache before anything reads it.
+inline bool should_stream(int64_t rows, const Signals& signals, const Dense& y) {
+  const int64_t strides = (y.row_stride | y.batch_stride) * element_size(signals.dtype);
+  return rows * row_bytes(signals) >= kStreamedBytes &&
+         (reinterpret_cast<uintptr_t>(y.data) | strides | row_bytes(signals)) % 64 == 0;
 }
 
 // The first row of one of `parts` runs of rows that cost about the same.

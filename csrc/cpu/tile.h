@@ -80,25 +80,25 @@ GCNKERN_INLINE void with_tile(int64_t width, const Body& body) {
   }
 }
 
-// Four vectors leave registers for a second one in each state, and for those being worked on.
-template <typename T, bool kIsTuned>
-using Widest = Tile<T, kIsTuned ? kMaxAccumulators : 4, false>;
+template <typename T, typename Op>
+using Widest = Tile<T, Op::kIsTuned ? kMaxAccumulators : Op::kWidestVectors, false>;
 
-template <typename Tile, bool kIsTuned>
-constexpr bool kIsWidest = std::is_same_v<Tile, Widest<typename Tile::Element, kIsTuned>>;
+template <typename Tile, typename Op>
+constexpr bool kIsWidest = std::is_same_v<Tile, Widest<typename Tile::Element, Op>>;
 
 // Covers the columns with as few tiles as possible, calling body(tile, columns) for each run of
 // equal tiles. Only the widest tile has runs longer than one.
-template <typename T, bool kIsTuned, typename Body>
+template <typename T, typename Op, typename Body>
 GCNKERN_INLINE void for_each_run(Range columns, const Body& body) {
-  constexpr int kWidest = Widest<T, kIsTuned>::kWidth;
-  constexpr int kCutVectors = kIsTuned ? 8 : 4, kWidestCut = kCutVectors * Simd<T>::kLanes;
+  constexpr int kWidest = Widest<T, Op>::kWidth;
+  constexpr int kCutVectors = Op::kIsTuned ? 8 : Op::kCutVectors,
+                kWidestCut = kCutVectors * Simd<T>::kLanes;
   const int64_t rest = columns.end - (columns.end - columns.begin) % kWidest;
-  if (rest > columns.begin) body(Widest<T, kIsTuned>(kWidest), Range{columns.begin, rest});
+  if (rest > columns.begin) body(Widest<T, Op>(kWidest), Range{columns.begin, rest});
   for (int64_t at = rest; at < columns.end; at += kWidestCut) {
     const int64_t width = columns.end - at < kWidestCut ? columns.end - at : kWidestCut;
-    with_tile<T, kCutVectors, kIsTuned>(width,
-                                        [&](auto tile) { body(tile, Range{at, at + width}); });
+    with_tile<T, kCutVectors, Op::kIsTuned>(width,
+                                            [&](auto tile) { body(tile, Range{at, at + width}); });
   }
 }
 

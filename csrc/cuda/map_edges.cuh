@@ -21,22 +21,26 @@ template <typename Op, typename T, int kSize>
 struct EdgeWalk {
   using Acc = Accumulator<T>;
   static constexpr size_t kOutput = kInputCount<Op>;
-  static constexpr bool kSums = kHolds<Op, kOutput> == Holds::kNumber;
+  static constexpr bool kSums = kHolds<Op, kOutput> != Holds::kFeatures;
 
   struct Entry {
     uint32_t row, column, index;
   };
 
   // This thread's share of the scores of kCount entries: it stores them, or returns their sums.
+  // The groups of `sharing` split the batch.
   template <int kCount>
-  GCNKERN_DEVICE Sum<T, kCount> score(const Entry (&entries)[kCount]) const {
+  GCNKERN_DEVICE Sum<T, kCount> score(const Entry (&entries)[kCount], Team sharing, int64_t begin,
+                                      int64_t end) const {
     Sum<T, kCount> sums{};
     Place place{};
 #pragma unroll 1
-    for (place.batch = split_of(team); place.batch < signals.batch; place.batch += team.splits()) {
+    for (place.batch = split_of(sharing); place.batch < signals.batch;
+         place.batch += sharing.splits()) {
 #pragma unroll 1
-      for (place.column = lane_of(team) * kSize; place.column < signals.width;
+      for (place.column = begin + lane_of(team) * kSize; place.column < end;
            place.column += team.lanes() * kSize) {
+        place = s.with_head(place);
         Terms<Op, T, kSize> terms[kCount];
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
@@ -60,6 +64,29 @@ struct EdgeWalk {
       }
     }
     return sums;
+  }
+
+  // To sum over heads, the team's groups split those, and this stores the sums as well.
+  template <int kCount>
+  GCNKERN_DEVICE Sum<T, kCount> score(const Entry (&entries)[kCount]) const {
+    if constexpr (kSumsHeads<Op>) {
+#pragma unroll 1
+      for (int64_t first = 0; first < heads; first += team.splits()) {
+        const int64_t head = first + split_of(team), begin = head * s.head_width;
+        const int64_t end = head < heads ? begin + s.head_width : 0;
+        auto sums = score(entries, {team.lanes_log2, 0}, begin, end);
+        join_splits(sums, {0, team.lanes_log2});
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          if (lane_of(team) != (i & (team.lanes() - 1)) || head >= heads) continue;
+          const uint32_t edge = __ldg(s.order + entries[i].index);
+          *s.template address<kOutput>(edge, {0, 0, true, head}) = sums.at[i];
+        }
+      }
+      return {};
+    } else {
+      return score(entries, team, 0, signals.width);
+    }
   }
 
   // Past the last entry, threads repeat the warp's first.
@@ -93,7 +120,7 @@ struct EdgeWalk {
                       __shfl_sync(kWholeWarp, column, first + i, team.size()), index_of(first + i)};
       }
       const auto sums = score(entries);
-      if constexpr (kSums) {
+      if constexpr (kSums && !kSumsHeads<Op>) {
         const Acc lower = trade(sums.at[0], sums.at[1], 1);
         const Acc upper = trade(sums.at[2], sums.at[3], 1);
         Sum<T, 1> sum{{trade(lower, upper, 2)}};
@@ -101,7 +128,7 @@ struct EdgeWalk {
         if (member_of(team) / kInFlight == first / kInFlight) own = sum.at[0];
       }
     }
-    if constexpr (kSums) {
+    if constexpr (kSums && !kSumsHeads<Op>) {
       if (exists(member_of(team))) *s.template address<kOutput>(target, {}) = own;
     }
   }
@@ -110,6 +137,7 @@ struct EdgeWalk {
   Signals signals;
   Team team;
   int entries_log2;
+  int64_t heads;
 };
 
 // Two blocks allow the registers for all loads of a round to be in flight; 3 would spill on sm_120.
@@ -121,11 +149,13 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 2)
 
 template <typename Op, typename T, int kSize>
 void map_edges(const Context& context, const Walk& walk, const Signals& signals) {
+  const Signals shared =
+      kSumsHeads<Op> ? Signals{signals.dtype, walk.heads, walk.head_width} : signals;
   const auto [team, entries_log2] =
-      choose_sample(context, walk.csr, signals, kSize, kHasWinners<Op>);
+      choose_sample(context, walk.csr, shared, kSize, kHasWinners<Op>);
   const int threads = context.tuning.block_warps * kWarpSize;
   const int64_t blocks = ceil_div(walk.csr.entries, threads / team.size() << entries_log2);
-  const EdgeWalk<Op, T, kSize> s{Operands<Op, T>(walk), signals, team, entries_log2};
+  const EdgeWalk<Op, T, kSize> s{Operands<Op, T>(walk), signals, team, entries_log2, walk.heads};
   launch(context, "mapping edges", map_kernel<Op, T, kSize>, {dim3(blocks), threads}, s);
 }
 

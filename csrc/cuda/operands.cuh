@@ -9,7 +9,7 @@ namespace gcnkern::cuda {
 template <typename Op, size_t kAt, typename T>
 using Stored = std::conditional_t<
     kHolds<Op, kAt> == Holds::kFeatures, T,
-    std::conditional_t<kHolds<Op, kAt> == Holds::kNumber, Accumulator<T>,
+    std::conditional_t<kHolds<Op, kAt> != Holds::kWinners, Accumulator<T>,
                        std::conditional_t<std::is_same_v<T, double>, int64_t, int32_t>>>;
 
 // A first input with a number for each entry is the pattern's weights, and moves with its columns.
@@ -21,7 +21,8 @@ template <typename Op, typename T>
 struct Operands {
   using Acc = Accumulator<T>;
 
-  explicit Operands(const Walk& walk) : csr(walk.csr), order(walk.order), setting(walk.setting) {
+  explicit Operands(const Walk& walk)
+      : csr(walk.csr), order(walk.order), setting(walk.setting), head_width(walk.head_width) {
     std::copy_n(walk.operands, kOperandCount<Op>, dense);
   }
 
@@ -29,7 +30,14 @@ struct Operands {
   GCNKERN_DEVICE Stored<Op, kAt, T>* address(uint32_t index, Place place) const {
     using S = Stored<Op, kAt, T>;
     if (kHolds<Op, kAt> == Holds::kNumber) return static_cast<S*>(dense[kAt].data) + index;
+    if (kHolds<Op, kAt> == Holds::kHeads) place = {0, place.head, true};
     return address_in<S>(dense[kAt], index, place);
+  }
+
+  // A pack lies within one head.
+  GCNKERN_DEVICE Place with_head(Place place) const {
+    if (kHas<Op, Holds::kHeads>) place.head = place.column / head_width;
+    return place;
   }
 
   GCNKERN_DEVICE const Acc* weights() const { return static_cast<const Acc*>(dense[0].data); }
@@ -37,6 +45,7 @@ struct Operands {
   Csr csr;
   const int32_t* order;
   Acc setting;
+  int64_t head_width;
   Dense dense[kOperandCount<Op>];
 };
 
@@ -44,7 +53,8 @@ struct Operands {
 template <typename Op, size_t kAt, typename T, int kSize>
 struct Input {
   using Acc = Accumulator<T>;
-  static constexpr int kCount = kHolds<Op, kAt> == Holds::kNumber ? 1 : kSize;
+  static constexpr int kCount =
+      kHolds<Op, kAt> == Holds::kNumber || kHolds<Op, kAt> == Holds::kHeads ? 1 : kSize;
 
   // Returns whether the later inputs are wanted: most packs of a row's own winners hold no win.
   GCNKERN_DEVICE bool load(const Operands<Op, T>& s, const Site<Acc>& at, Place place, Acc weight,

@@ -44,7 +44,8 @@ struct RowWalk {
   using Result = Partial<Op, T, kSize>;
 
   GCNKERN_DEVICE Place block_place() const {
-    return place_of<kSize>(team, first_batch + blockIdx.z, first_tile + blockIdx.y, packs * kSize);
+    return s.with_head(
+        place_of<kSize>(team, first_batch + blockIdx.z, first_tile + blockIdx.y, packs * kSize));
   }
 
   GCNKERN_DEVICE Result* partial_at(uint32_t segment, Place place) const {

@@ -26,6 +26,7 @@ GCNKERN_DEVICE int split_of(Team team) { return member_of(team) >> team.lanes_lo
 struct Place {
   int64_t batch, column;
   bool inside;  // if not, the tile overhangs the width, and `column` repeats the last pack
+  int64_t head = 0;
 };
 
 template <typename T>

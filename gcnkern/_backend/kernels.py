@@ -87,6 +87,24 @@ def _fake_extremum(offsets: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return y, y.new_empty(y.shape if names_winners else (0,), dtype=dtype)
 
 
+def _walk(name: str, inputs: str, shape_rule: Callable[..., Any], outputs: str = "Tensor") -> Any:
+    """An op of `csrc/common/attention.h`. Its rule gets the offsets, the order and the inputs."""
+    schema = f"csr_{name}({_PATTERN}, Tensor order, {inputs}) -> {outputs}"
+    return define(schema, lambda offsets, _, __, *rest: shape_rule(offsets, *rest))
+
+
+def _fake_sums(offsets: Tensor, *arguments: Any) -> Tensor:
+    return _with_rows([one for one in arguments if isinstance(one, Tensor)][-1], offsets)
+
+
+def _fake_map(offsets: Tensor, order: Tensor, first: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-2], order.shape[0], x.shape[-1]))
+
+
+def _fake_heads(offsets: Tensor, order: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty((order.shape[0], rest[-1]), dtype=accumulation_dtype(x.dtype))
+
+
 def _fake_normalize(
     pattern: list[Tensor], weight: Any, has_loops: bool, wide: bool, *formula: Any
 ) -> list[Tensor]:
@@ -159,6 +177,23 @@ winner_sddmm = define(
     " -> Tensor",
     lambda *arguments: _fake_sddmm(*arguments[:4], *arguments[5:]),
 )
+_TERMS = "Tensor left, Tensor right, Tensor addend, float slope"
+head_spmm = _walk("head_spmm", "Tensor weight, Tensor x", _fake_sums)
+head_sddmm = _walk("head_sddmm", "Tensor left, Tensor right, int heads", _fake_heads)
+feature_spmm = _walk("feature_spmm", "Tensor weight, Tensor x", _fake_sums)
+feature_sddmm = _walk("feature_sddmm", "Tensor left, Tensor right", _fake_map)
+leaky_spmm = _walk("leaky_spmm", f"Tensor weight, {_TERMS}", _fake_sums)
+leaky_sddmm = _walk("leaky_sddmm", f"Tensor scale, {_TERMS}, int heads", _fake_heads)
+gated_spmm = _walk("gated_spmm", f"Tensor weight, Tensor scale, {_TERMS}", _fake_sums)
+gated_sddmm = _walk("gated_sddmm", f"Tensor weight, Tensor scale, {_TERMS}", _fake_map)
+softmax_sums = _walk(
+    "softmax_sums",
+    "Tensor scores, bool makes_both",
+    lambda *arguments: (_fake_sums(*arguments), _fake_sums(*arguments)),
+    "(Tensor, Tensor)",
+)
+softmax_shares = _walk("softmax_shares", "Tensor scores, Tensor peaks, Tensor scales", _fake_map)
+softmax_changes = _walk("softmax_changes", "Tensor shares, Tensor change, Tensor means", _fake_map)
 # Returns the pattern, whether all indices are in range, and whether there may be self-loops.
 # Tracers see `prepare_edges` in its place.
 prepare = define(

@@ -2,38 +2,45 @@
 
 Tensors with a row for each edge are in the edge list's order. Head h owns the h-th run of
 features / heads. Features and an `addend` share one dtype, and scores have its accumulation dtype.
+With an addend, or for additive scores, features have no leading dimensions. Only `reduce_heads`
+and `dots` take a shard.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gcnkern._backend import kernels
 from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._ops import fallback, heads, leaky, products, reductions
+from gcnkern._ops.define import Operation
+from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
-
-
-def _at(x: Tensor, index: Tensor, addend: Tensor | None = None) -> Tensor:
-    rows = x.to(accumulation_dtype(x.dtype)).index_select(-2, index)
-    return rows if addend is None else rows + addend
 
 
 def summed_messages(
     pattern: Pattern, x: Tensor, weight: Tensor | None, addend: Tensor | None, relu: bool
 ) -> Tensor:
     """Each row's sum of weight * (x[column] + addend), perhaps with a ReLU round the brackets."""
-    rows, columns = pattern.edges()
-    messages = _at(x, columns, addend).relu() if relu else _at(x, columns, addend)
-    if weight is not None:
-        messages = (messages.unflatten(-1, (weight.shape[1], -1)) * weight[..., None]).flatten(-2)
-    y = messages.new_zeros((*x.shape[:-2], pattern.shape[0], x.shape[-1]))
-    return y.index_add(-2, rows, messages).to(x.dtype)
+    wide = accumulation_dtype(x.dtype)
+    if weight is None:
+        weight = x.new_ones(1, dtype=wide).expand(pattern.by_row.order.shape[0], 1)
+    if addend is not None:
+        return leaky.spmm(pattern, weight.to(wide), None, x, addend, 0.0 if relu else 1.0)
+    x = x.relu() if relu else x
+    if weight.shape[1:] == x.shape[1:] and weight.dtype is x.dtype:
+        return heads.spmm(pattern, x, weight, None)
+    return heads.spmm(pattern, x, weight.to(wide), weight.shape[1])
 
 
 def head_dots(
-    pattern: Pattern, left: Tensor, right: Tensor, addend: Tensor | None, heads: int
+    pattern: Pattern, left: Tensor, right: Tensor, addend: Tensor | None, count: int
 ) -> Tensor:
-    """[edges, heads]: left[row] . (right[column] + addend)."""
-    rows, columns = pattern.edges()
-    return (_at(left, rows) * _at(right, columns, addend)).unflatten(-1, (heads, -1)).sum(-1)
+    """[edges, count]: left[row] . (right[column] + addend)."""
+    if addend is None:
+        return heads.sddmm(pattern, left, right, count)
+    return leaky.sddmm(pattern, left, None, right, addend, 1.0, count)
 
 
 def additive_scores(
@@ -43,20 +50,78 @@ def additive_scores(
     addend: Tensor | None,
     vector: Tensor,
     slope: float,
-    heads: int,
+    count: int,
 ) -> Tensor:
-    """[edges, heads]: vector . leaky_relu(left[row] + right[column] + addend)."""
-    rows, columns = pattern.edges()
-    active = torch.nn.functional.leaky_relu(_at(left, rows) + _at(right, columns, addend), slope)
-    return (active * vector).unflatten(-1, (heads, -1)).sum(-1)
+    """[edges, count]: vector . leaky_relu(left[row] + right[column] + addend)."""
+    scale = vector.to(left.dtype).expand_as(left)
+    return leaky.sddmm(pattern, scale, left, right, addend, float(slope), count)
+
+
+def reduce_heads(pattern: Pattern, weight: Tensor, x: Tensor, reduce: str) -> Tensor:
+    """For [edges, heads] weights. An extremum or a shard takes one head at a time."""
+    wide = accumulation_dtype(x.dtype)
+    if pattern.is_shard or reduce in ("max", "min"):
+        pairs = zip(weight.unbind(1), _each_head(x, weight.shape[1]), strict=True)
+        return torch.cat(
+            [reductions.reduce(Operator(pattern, w.to(wide)), one, reduce) for w, one in pairs], -1
+        )
+    if reduce == "sum":
+        return summed_messages(pattern, x, weight, None, False)
+    sums = summed_messages(pattern, x.to(wide), weight, None, False)
+    return fallback.row_means(pattern, sums).to(x.dtype)
+
+
+def dots(pattern: Pattern, left: Tensor, right: Tensor, count: int | None) -> Tensor:
+    """The sampled product, in the accumulation dtype, over all features or over each head."""
+    if count is None:
+        return products.sddmm(pattern, left, right)
+    if not pattern.is_shard:
+        return head_dots(pattern, left, right, None, count)
+    pairs = zip(_each_head(left, count), _each_head(right, count), strict=True)
+    return torch.stack([products.sddmm(pattern, *pair) for pair in pairs], 1)
+
+
+def _each_head(x: Tensor, count: int) -> tuple[Tensor, ...]:
+    return fallback.in_heads(x, count).unbind(-2)
 
 
 def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
     """Over each row's edges, for [edges] or [edges, heads] scores, in their own dtype."""
-    wide = scores.to(accumulation_dtype(scores.dtype))
-    rows = pattern.edges()[0].long().view(-1, *[1] * (scores.dim() - 1)).expand_as(scores)
-    zeros = wide.new_zeros((pattern.shape[0], *scores.shape[1:]))
-    lowest = zeros + torch.finfo(wide.dtype).min
-    powers = (wide - lowest.scatter_reduce(0, rows, wide.detach(), "amax").gather(0, rows)).exp()
-    sums = zeros.scatter_add(0, rows, powers)
-    return (powers / sums.masked_fill(sums == 0, 1).gather(0, rows)).to(scores.dtype)
+    if scores.dim() == 1:
+        return edge_softmax(pattern, scores.unsqueeze(1)).squeeze(1)
+    return _softmax(pattern, scores.to(accumulation_dtype(scores.dtype))).to(scores.dtype)
+
+
+def _softmax_kernel(pattern: Pattern, scores: Tensor) -> Any:
+    sums = kernels.softmax_sums(*pattern.by_row, scores, True)
+    return kernels.softmax_shares(*pattern.by_row, scores, *sums)
+
+
+# Its Jacobian is symmetric.
+_softmax = Operation(
+    "edge_softmax(Pattern, Tensor scores) -> Tensor",
+    kernel=_softmax_kernel,
+    fallback=fallback.edge_softmax,
+    backward=lambda grad, call, _: {"scores": _softmax_change(call.pattern, call.result, grad)},
+    needs={"scores": "result"},
+    jvp=lambda change, call: _softmax_change(call.pattern, call.result, change.scores),
+)
+
+
+def _change_kernel(pattern: Pattern, shares: Tensor, change: Tensor) -> Any:
+    offsets, _, plan, order = pattern.by_row
+    means = kernels.feature_spmm(offsets, order, plan, order, shares, change)  # edges as columns
+    return kernels.softmax_changes(*pattern.by_row, shares, change, means)
+
+
+def _change_from_products(pattern: Pattern, shares: Tensor, change: Tensor) -> Tensor:
+    ones = shares.new_ones(pattern.shape[1], shares.shape[1])
+    means = heads.spmm(pattern, ones, shares * change, None)
+    return shares * (change - heads.sddmm(pattern, means, ones, None))
+
+
+_softmax_change = Operation(
+    "softmax_change(Pattern, Tensor shares, Tensor change) -> Tensor",
+    kernel=_change_kernel,
+    fallback=_change_from_products,
+)

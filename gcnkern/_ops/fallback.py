@@ -1,4 +1,4 @@
-"""The products and the extrema in plain torch, for where the native kernels cannot run.
+"""The operations in plain torch, for where the native kernels cannot run.
 
 Unlike the kernels, these allocate buffers of edges x features.
 """
@@ -32,8 +32,7 @@ def spmm(
     rows, columns = operator.pattern.edges()
     wide = x.to(accumulation_dtype(x.dtype))
     messages = wide.index_select(-2, columns) * operator.weight.unsqueeze(-1)
-    y = messages.new_zeros((*x.shape[:-2], operator.pattern.shape[0], x.shape[-1]))
-    y = y.scatter_add(-2, rows.long().unsqueeze(-1).expand_as(messages), messages)
+    y = _row_sums(operator.pattern, rows, messages)
     if mean:
         y = row_means(operator.pattern, y)
     if operator.diagonal is not None:
@@ -47,8 +46,7 @@ def spmm(
 
 def sddmm(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     rows, columns = pattern.edges()
-    dtype = accumulation_dtype(left.dtype)
-    products = left.to(dtype).index_select(-2, rows) * right.to(dtype).index_select(-2, columns)
+    products = _rows_at(left, rows) * _rows_at(right, columns)
     return torch.sum(products, [*range(left.dim() - 2), -1])
 
 
@@ -88,3 +86,70 @@ def winner_derivative(operator: Operator, winners: Tensor, received: Any, sent: 
         return (weights.index_select(0, flat).view_as(winners) * won).to(sent.dtype)
     terms = (received * won).reshape(flat.shape)
     return terms.new_zeros(weights.shape).scatter_add(0, flat, terms)[:-1]  # type: ignore[no-any-return]
+
+
+def _rows_at(x: Tensor, index: Tensor) -> Tensor:
+    return x.to(accumulation_dtype(x.dtype)).index_select(-2, index)
+
+
+def _row_sums(pattern: Pattern, rows: Tensor, messages: Tensor) -> Tensor:
+    y = messages.new_zeros((*messages.shape[:-2], pattern.shape[0], messages.shape[-1]))
+    return y.scatter_add(-2, rows.long().unsqueeze(-1).expand_as(messages), messages)
+
+
+def in_heads(x: Tensor, heads: int) -> Tensor:
+    return x.reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+
+
+def _weighted(messages: Tensor, weight: Tensor) -> Tensor:
+    return (in_heads(messages, weight.shape[1]) * weight.unsqueeze(-1)).reshape(messages.shape)
+
+
+def head_spmm(pattern: Pattern, x: Tensor, weight: Tensor, heads: int | None) -> Tensor:
+    rows, columns = pattern.edges()
+    sent = _rows_at(x, columns)
+    messages = sent * weight if heads is None else _weighted(sent, weight)
+    return _row_sums(pattern, rows, messages).to(x.dtype)
+
+
+def head_sddmm(pattern: Pattern, left: Tensor, right: Tensor, heads: int | None) -> Tensor:
+    rows, columns = pattern.edges()
+    products = _rows_at(left, rows) * _rows_at(right, columns)
+    products = products if left.dim() == 2 else products.sum(list(range(left.dim() - 2)))
+    return products.to(left.dtype) if heads is None else in_heads(products, heads).sum(-1)
+
+
+def _leaked(pattern: Pattern, value: Tensor | None, *terms: Any) -> Tensor:
+    """`value`, or else the sum of the terms, times the slope where that sum is not positive."""
+    *ends, addend, slope = terms
+    pairs = zip(ends, pattern.edges(), strict=True)
+    gate: Any = sum(_rows_at(end, index) for end, index in pairs if end is not None)
+    gate = gate if addend is None else gate + addend
+    value = gate if value is None else value
+    return torch.where(gate <= 0, value * slope if slope else 0, value)
+
+
+def leaky_spmm(pattern: Pattern, weight: Tensor, left: Any, right: Tensor, *rest: Any) -> Tensor:
+    messages = _weighted(_leaked(pattern, None, left, right, *rest), weight)
+    return _row_sums(pattern, pattern.edges()[0], messages).to(right.dtype)
+
+
+def leaky_sddmm(pattern: Pattern, scale: Tensor, *rest: Any) -> Tensor:
+    products = _rows_at(scale, pattern.edges()[0]) * _leaked(pattern, None, *rest[:-1])
+    return in_heads(products, rest[-1]).sum(-1)
+
+
+def gated(pattern: Pattern, weight: Tensor, scale: Tensor, *rest: Any) -> Tensor:
+    (rows, columns), (*terms, by_addend) = pattern.edges(), rest
+    messages = _weighted(_leaked(pattern, _rows_at(scale, columns), *terms), weight)
+    return (messages if by_addend else _row_sums(pattern, rows, messages)).to(scale.dtype)
+
+
+def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
+    rows = pattern.edges()[0]
+    lowest = scores.new_full((pattern.shape[0], scores.shape[1]), torch.finfo(scores.dtype).min)
+    places = rows.long().unsqueeze(-1).expand_as(scores)
+    peaks = lowest.scatter_reduce(0, places, scores.detach(), "amax")
+    powers = (scores - _rows_at(peaks, rows)).exp()
+    sums = _row_sums(pattern, rows, powers)
+    return powers / _rows_at(sums.masked_fill(sums == 0, 1), rows)

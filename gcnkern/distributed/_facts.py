@@ -5,6 +5,7 @@ The facts come from the arguments alone, so they serve any function or layer.
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -65,7 +66,9 @@ def _of_argument(name: str, value: Any, layer: Any) -> Facts:
             f"whether {name} is sparse": value.layout is not torch.strided,
             "autocast": torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         }
-    if name in ("edge_weight", "batch"):  # each rank has its own share
+    if name == "edge_weight":
+        return {"the heads of edge_weight": math.prod(getattr(value, "shape", ())[1:])}
+    if name in ("scores", "batch"):  # each rank has its own share
         return {}
     if name == "basis":
         return {name: read_basis(value)}

@@ -98,6 +98,58 @@ class Case {
     return y.holds(expected.sums, steps(terms));
   }
 
+  bool by_heads(int64_t heads) {
+    RandomGraph graph(dtype_, nodes_, nodes_ + 11, false, generator_);
+    const Csr csr = graph.csr();
+    const plain::Shape per_edge{1, csr.entries, heads};
+    Buffer left = random(csr.rows), x = random(csr.cols), y = poisoned();
+    Buffer weight = Buffer::random(accumulator(dtype_), per_edge, generator_);
+    Buffer dots(accumulator(dtype_), per_edge);
+    const std::vector<int32_t> order = permutation(csr.entries);
+    walk<HeadProduct>(csr, order.data(), {weight.dense(), x.dense(), y.dense()}, 0, heads);
+    walk<HeadSample>(csr, order.data(), {left.dense(), x.dense(), dots.dense()}, 0, heads);
+
+    const plain::Array lefts = left.values(), xs = x.values();
+    plain::Array sums(lefts.shape), products(per_edge);
+    for (int64_t e = 0; e < csr.entries; ++e) {
+      for (int64_t at = 0; at < signals_.batch * signals_.width; ++at) {
+        const int64_t signal = at / signals_.width, feature = at % signals_.width;
+        const int64_t head = feature * heads / signals_.width;
+        const int64_t own = lefts.index(signal, graph.matrix.entries[e].row, feature);
+        const plain::Sum& sent = xs.sums[xs.index(signal, csr.columns[e], feature)];
+        sums.sums[own].add(weight.get(order[e], head), sent);
+        products.sums[products.index(0, order[e], head)].add(lefts.sums[own].value, sent);
+      }
+    }
+    return y.holds(sums.sums, one_step()) &&
+           dots.holds(products.sums, {0, sum_error(signals_.batch * signals_.width)});
+  }
+
+  // For one signal.
+  bool softmax() {
+    RandomGraph graph = square_graph();
+    const Csr csr = graph.csr();
+    Buffer scores = random(csr.entries), peaks = poisoned(), scales = poisoned();
+    Buffer shares(dtype_, {1, csr.entries, signals_.width});
+    const std::vector<int32_t> order = permutation(csr.entries);
+    scores.set(order[csr.offsets[nodes_ / 3]], 0, -INFINITY);  // in the hub
+    walk<SoftmaxSums>(csr, order.data(), {scores.dense(), peaks.dense(), scales.dense()});
+    walk<SoftmaxShares>(csr, order.data(),
+                        {scores.dense(), peaks.dense(), scales.dense(), shares.dense()});
+
+    plain::Array expected({1, csr.entries, signals_.width});
+    for (int64_t e = 0; e < csr.entries; ++e) {
+      const int32_t* const row = csr.offsets + graph.matrix.entries[e].row;
+      for (int64_t head = 0; head < signals_.width; ++head) {
+        const auto power = [&](int64_t entry) { return std::exp(scores.get(order[entry], head)); };
+        double sum = 0;
+        for (int64_t other = row[0]; other < row[1]; ++other) sum += power(other);
+        expected.sums[expected.index(0, order[e], head)] = {power(e) / sum, power(e) / sum};
+      }
+    }
+    return shares.holds(expected.sums, one_step());
+  }
+
   bool sampled_product() {
     RandomGraph graph(dtype_, nodes_, nodes_ + 11, false, generator_);
     const Csr csr = graph.csr();
@@ -233,8 +285,8 @@ class Case {
 
   template <typename Op>
   void walk(const Csr& csr, const int32_t* order, std::initializer_list<Dense> operands,
-            double setting = 0) {
-    Walk work{Op::kName, csr, order, {}, setting};
+            double setting = 0, int64_t heads = 1) {
+    Walk work{Op::kName, csr, order, {}, setting, heads, signals_.width / heads};
     std::copy(operands.begin(), operands.end(), work.operands);
     engine_.walk(work, signals_, workspace_);
   }
@@ -279,6 +331,12 @@ void check_products(Tally& tally, const std::string& dtype_name, Signals signals
   tally.record("rectangular product" + size, test.rectangular_product());
   tally.record("fused product" + size, test.fused_product_in_place());
   tally.record("sampled product" + size, test.sampled_product());
+  for (int64_t heads : {1, 5, 8}) {
+    if (signals.width % heads == 0) tally.record("heads" + size, test.by_heads(heads));
+  }
+  if (signals.batch == 1 && element_size(signals.dtype) > 2) {
+    tally.record("softmax" + size, test.softmax());
+  }
   const bool wide = signals.dtype == Dtype::kFloat64;
   for (bool smallest : {false, true}) {
     tally.record((smallest ? "minimum" : "maximum") + size,

@@ -20,7 +20,17 @@ from gpu_answers import gpu_answers
 import gcnkern
 from bench import graphs
 from bench.gpu import __main__ as check
-from bench.gpu import cases, cusparse, measure, plan, problems, report, sweep_values, training
+from bench.gpu import (
+    attention,
+    cases,
+    cusparse,
+    measure,
+    plan,
+    problems,
+    report,
+    sweep_values,
+    training,
+)
 from bench.gpu.stages import ROOT, Group, Stage, run_groups, run_together
 from bench.gpu.watchdog import Watchdog
 
@@ -321,8 +331,10 @@ def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case):
             contest.ours()
     takes_an_edge_list = case.kind.work.startswith(tuple(training.LAYERS))
     assert device.launches > 0
-    assert device.waits + len(costs.waits) == takes_an_edge_list
-    assert contest.with_host or not takes_an_edge_list
+    waits = device.waits + len(costs.waits)
+    if case.kind.work not in attention.ATTENTION + attention.WITH_EDGE_FEATURES:  # PyG's code waits
+        assert waits == takes_an_edge_list
+    assert contest.with_host or not waits
 
 
 def test_the_sweep_tries_every_threshold_within_its_range(tmp_path, monkeypatch):

@@ -58,6 +58,7 @@ def opcodes(built_for_sm_90):
 
 def test_the_library_registers_every_op():
     products = "spmm", "sddmm", "extremum", "winner_spmm", "winner_sddmm"
+    products += "head_spmm", "head_sddmm", "leaky_spmm", "gated_sddmm", "softmax_sums"
     for op in (*products, "basis", "filter", "adjoint", "clenshaw", "prepare", "normalize"):
         overload = getattr(torch.ops.gcnkern, f"csr_{op}").default
         assert overload.has_kernel_for_dispatch_key(torch._C.DispatchKey.CUDA), op

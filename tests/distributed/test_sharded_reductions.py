@@ -1,4 +1,4 @@
-"""The mean and `sddmm` on a ShardedGraph, and its refusal of extrema. `on_*` runs on each rank."""
+"""The mean and attention on a ShardedGraph, which refuses extrema. `on_*` runs on each rank."""
 
 import pytest
 import torch
@@ -16,6 +16,11 @@ def attend(graph, x, _):
     return gcnkern.spmm(graph, x, edge_weight=gcnkern.sddmm(graph, x.sin(), x))
 
 
+def attend_by_heads(graph, x, _):
+    shares = gcnkern.edge_softmax(graph, gcnkern.sddmm(graph, x.sin(), x, heads=2))
+    return gcnkern.spmm(graph, x, edge_weight=shares, reduce="mean")
+
+
 def without_loops(graph, x, _):
     return gcnkern.spmm(gcnkern.gcn_normalize(graph, add_self_loops=False), x)
 
@@ -25,6 +30,7 @@ def on_layout(layout):
     for weights in (None, "fixed", "learnable", "argument"):
         compare(case, mean, case.features(2, 3), weights)
     compare(case, attend, case.features(3))
+    compare(case, attend_by_heads, case.features(6))
     compare(case, without_loops, case.features(3), "learnable")
     large = torch.full_like(case.features(2), 60000, dtype=torch.float16)
     expected = mean(case.whole(), large, None)[case.own]
@@ -46,6 +52,11 @@ def on_refusals():
     ]:
         with pytest.raises(error, match=message):
             gcnkern.spmm(graph, x, reduce=reduce)
+    weight = torch.ones(case.local_edges.shape[1], 3 if dist.get_rank() else 1)
+    with pytest.raises(ValueError, match="agree on the heads of edge_weight"):
+        gcnkern.spmm(graph, x, edge_weight=weight)
+    with pytest.raises(ValueError, match="scores must have shape"):
+        gcnkern.edge_softmax(graph, weight[dist.get_rank() :])
     compare(case, mean, case.features(3))
 
 
