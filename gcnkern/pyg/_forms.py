@@ -159,14 +159,14 @@ def _joined(first: Tensor | None, second: Tensor | None) -> Any:
     return first * second
 
 
-def scores(form: Form, heads: int) -> Tensor | None:
+def scores(form: Form, heads: int) -> Any:
     """[edges, heads]: the sum over each head's features. Raises IndexError for a bad node."""
     dtype, weight, right = form.dtype, form.weight, form.terms[-1]
     if form.dim or (weight is not None and heads % weight.shape[1]):
         return None
     if form.is_gather:
         sums = right.rows(dtype).unflatten(1, (heads, -1)).sum(2, dtype=accumulation_dtype(dtype))
-        return _joined(sums.index_select(0, right.ends), weight)  # type: ignore[no-any-return]
+        return _joined(sums.index_select(0, right.ends), weight)
     if form.partner is None and len(form.terms) == 1:
         return None
     left = form.partner or form.terms[0]
@@ -175,11 +175,10 @@ def scores(form: Form, heads: int) -> Tensor | None:
     addend = None if form.addend is None else form.addend.to(dtype)
     operands = pattern, left.rows(dtype), right.rows(dtype), addend
     if form.partner is not None:
-        return _joined(attention.head_dots(*operands, heads), weight)  # type: ignore[no-any-return]
+        return _joined(attention.head_dots(*operands, heads), weight)
     vector = right.source.new_ones(form.width) if form.vector is None else form.vector
     slope = 1.0 if form.slope is None else form.slope
-    sums = attention.additive_scores(*operands, vector.to(dtype), slope, heads)
-    return _joined(sums, weight)  # type: ignore[no-any-return]
+    return _joined(attention.additive_scores(*operands, vector.to(dtype), slope, heads), weight)
 
 
 def is_reducible(form: Form, reduction: str) -> bool:

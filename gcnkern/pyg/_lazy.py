@@ -137,46 +137,45 @@ def _saving(hooks: Any) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(*hooks or (Tensor.detach, lambda x: x))
 
 
-def gather(source: Tensor, ends: Tensor, dim: int, edges: Any) -> LazyMessages:
-    """For code that can neither edit `source` and `ends` nor keep the result."""
+def gather(source: Tensor, ends: Tensor, dim: int, edges: Any, is_confined: bool = False) -> Any:
+    """Unless they are copies, for code that can neither edit its tensors nor keep the result."""
     dim %= source.dim()
     form, step = _forms.gathered(source, ends, dim, edges), partial(_internals.real_gather, dim)
-    return _unlinked(Recipe(form, False, step, source, ends))
+    return _stand_in(Recipe(form, is_confined, step, source, ends))
 
 
 def confine(method: Any, args: Any, kwargs: dict[str, Any], may_stay_lazy: bool) -> Any:
     """Calls a method that could do either. Its stand-ins read copies, and are real if kept."""
     given = {
-        name: value.recipe
+        name: value.recipe.form
         for name, value in kwargs.items()
         if type(value) is LazyMessages and not value.recipe.is_confined
     }
     if not given:
         return method(*args, **kwargs)
-    tensors = {id(one): one for recipe in given.values() for one in recipe.operands}
+    tensors = {id(one): one for form in given.values() for one in form.terms[0]}
     copies = {key: one.clone() for key, one in tensors.items()}
-    roots = {name: _on_copies(recipe, copies) for name, recipe in given.items()}
-    out = method(*args, **kwargs | {name: _stand_in(root) for name, root in roots.items()})
+    confined = {
+        name: gather(copies[id(source)], copies[id(ends)], form.dim, form.edges, True)
+        for name, form in given.items()
+        for source, ends in form.terms
+    }
+    roots = [lazy.recipe for lazy in confined.values()]
+    out = method(*args, **kwargs | {name: confined.pop(name) for name in given})
     if type(out) is LazyMessages and not may_stay_lazy:
         out = as_real(out)
     recipe = out.recipe if type(out) is LazyMessages and not out.recipe.is_made else None
     if recipe is not None:  # let go of it, to see whether anyone else holds on
         out = weakref.ref(out)
         out = out()
-    for root in roots.values():
+    for root in roots:
         if root.is_held():
             root.make()
     # If the messages are real, the aggregation says so.
     is_unreported = not may_stay_lazy or (recipe is not None and not recipe.is_made)
-    if is_unreported and any(root.is_made and root.form.width > 1 for root in roots.values()):
+    if is_unreported and any(root.is_made and root.form.width > 1 for root in roots):
         note(_REAL_SCORES)
     return _unlinked(recipe) if recipe is not None and out is None else out
-
-
-def _on_copies(recipe: Recipe, copies: dict[int, Tensor]) -> Recipe:
-    source, ends = (copies[id(one)] for one in recipe.operands)
-    form = _forms.gathered(source, ends, recipe.form.dim, recipe.form.edges)
-    return Recipe(form, True, recipe.step, source, ends)
 
 
 def as_real(lazy: LazyMessages) -> Tensor:
@@ -248,7 +247,7 @@ def _binary(change: Any, func: Any, left: Any = None, right: Any = None, **optio
         return _unary(change(recipe.form, other, None), func, left, other)
     if not isinstance(other, Tensor):
         return None
-    operands = [recipe, other.recipe if type(other) is LazyMessages else other]
+    operands: list[Any] = [recipe, other.recipe if type(other) is LazyMessages else other]
 
     def keep(tensor: Tensor) -> Tensor:
         # Its owner may edit it, unless no code runs before the sum and PyG would save it too.
@@ -263,8 +262,7 @@ def _binary(change: Any, func: Any, left: Any = None, right: Any = None, **optio
 
 
 def _unary(form: Form | None, func: Any, lazy: Any, *args: Any, **kwargs: Any) -> Any:
-    parent = lazy.recipe
-    step = lambda x: func(x, *args, **kwargs)  # noqa: E731
+    parent, step = lazy.recipe, lambda x: func(x, *args, **kwargs)
     return form and _stand_in(Recipe(form, parent.is_confined, step, parent))
 
 
@@ -294,16 +292,17 @@ def _summed(func: Any, lazy: Any, dim: Any = None, keepdim: bool = False, **opti
     return sums if sums is None else sums.to(sums.new_empty(0, dtype=lazy.dtype).sum(0).dtype)
 
 
-def as_scores(lazy: LazyMessages, shape: torch.Size) -> Tensor | None:
+def as_scores(lazy: LazyMessages, shape: torch.Size) -> Any:
     """Summed over the last features until it has this shape, and perhaps in a wider dtype."""
-    try:
-        is_lazy = _suits(lazy, lazy.recipe.form.device)
-        sums = _forms.scores(lazy.recipe.form, shape[1:].numel()) if is_lazy else None
-    except IndexError:  # the real gather explains it
-        return None
-    if sums is not None:
-        note(ON_KERNELS)
-    return sums if sums is None else sums.view(shape)
+    form = lazy.recipe.form
+    with contextlib.suppress(IndexError):  # the real gather explains it
+        if (
+            _suits(lazy, form.device)
+            and (sums := _forms.scores(form, shape[1:].numel())) is not None
+        ):
+            note(ON_KERNELS)
+            return sums.view(shape)
+    return None
 
 
 def _matmul(func: Any, left: Any, right: Any = None, **options: Any) -> Any:

@@ -43,12 +43,14 @@ def _obstacle_to_stand_in(layer: Any, source: Tensor, ends: Tensor, step: str | 
     method = getattr(bound := getattr(layer, step), "__func__", bound)
     is_confined, is_message = is_ours(method), step == "message"
     method = behind_ours(type(layer), step) if is_confined else method
-    work = ("sum" if is_simple(method) else "unknown message") if is_message else "scores"
+    # A guess at whether it is a weighted x_j, on which only speed rests.
+    is_simple = is_inert(method) and sum(map(_is_gathered, method.__code__.co_varnames)) == 1
+    work = ("sum" if is_simple else "unknown message") if is_message else "scores"
     if reason := (
-        _obstacles.in_steps("gather", layer)
+        _obstacles.in_features(source, layer.node_dim, ends.shape[0], work)
+        or _obstacles.in_steps("gather", layer)
         or _obstacles.in_hooks(layer)
         or (is_message and _obstacle_after_message(layer))
-        or _obstacles.in_features(source, layer.node_dim, ends.shape[0], work)
     ):
         return reason
     if ends.device != source.device:
@@ -92,13 +94,12 @@ def _on_kernels(
     layer: Any, recipe: _lazy.Recipe, reduction: str, index: Any, ptr: Any, nodes: int | None
 ) -> Any:
     dim, axes = recipe.form.dim, len(recipe.form.shape)
-    if recipe.is_made or not nodes or layer.node_dim not in (dim, dim - axes):
+    is_summable = not recipe.is_made and _forms.is_reducible(recipe.form, reduction)
+    if not (is_summable and nodes and layer.node_dim in (dim, dim - axes)):
         return None
     is_extreme = reduction in ("max", "min")
     if ptr is not None and is_extreme and _internals.is_deterministic(layer.aggr_module):
         note("PyG's deterministic max and min turn infinities into zeros", layer)
-        return None
-    if not _forms.is_reducible(recipe.form, reduction):
         return None
     note(ON_KERNELS, layer)
     receivers, is_shared = _operators.plain(index), not recipe.is_confined
@@ -106,11 +107,6 @@ def _on_kernels(
         return _forms.reduced(recipe.form, receivers, nodes, reduction, is_shared)
     except IndexError:  # PyG explains it
         return None
-
-
-def is_simple(message: Any) -> bool:
-    """Whether it is likely to be a weighted x_j. Only speed rests on this guess."""
-    return is_inert(message) and sum(map(_is_gathered, message.__code__.co_varnames)) == 1
 
 
 def is_inert(message: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Puts PyG's Linear and torch's Dropout on our kernels. They keep their type."""
+"""Puts Linear and Dropout modules on our kernels. They keep their type."""
 
 import weakref
 from types import MethodType
@@ -23,7 +23,8 @@ def _linear(linear: Any, x: Any) -> Tensor | None:
     """Once a layer's sum is fast, this is most of its time."""
     if is_dynamo_compiling() or type(x) is not Tensor or x.numel() < _FEWEST_INPUTS:
         return None
-    if is_under_compile() or change_in("Linear", type(linear)):
+    piece = "Linear" if isinstance(linear, pyg.Linear) else "torch Linear"
+    if is_under_compile() or change_in(piece, type(linear)):
         return None
     weight, bias = linear.weight, linear.bias
     suits = (
@@ -96,7 +97,7 @@ def new_module(kind: Any) -> Any:
 def convert_linears(layer: torch.nn.Module) -> None:
     """Those of the layer itself, and not of a layer inside it."""
     for child in layer.children():
-        if type(child) is pyg.Linear:
+        if type(child) in (pyg.Linear, torch.nn.Linear):
             convert_module(child)
         elif not isinstance(child, pyg.MessagePassing):
             convert_linears(child)

@@ -103,10 +103,17 @@ def _update_methods(kind: Any) -> None:
 
 
 def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    return with_substitutes(method)(*args, **kwargs)
+    """Looking for substitutes takes microseconds, which a short edge list would not repay."""
+    edges: Any = args[1] if len(args) > 1 else None
+    is_list = type(edges) is torch.Tensor and edges.dtype is torch.int64 and edges.dim() == 2
+    is_short = is_list and edges.layout is torch.strided and edges.numel() < _obstacles.FEWEST_EDGES
+    return (method if is_short else with_substitutes(method))(*args, **kwargs)
 
 
 def _confined(may_stay_lazy: bool, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    index = kwargs.get("index")
+    if type(index) is torch.Tensor and index.numel() < _obstacles.FEWEST_EDGES:
+        return method(*args, **kwargs)  # which gets no stand-in
     return _lazy.confine(with_substitutes(method), args, kwargs, may_stay_lazy)
 
 

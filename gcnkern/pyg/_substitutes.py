@@ -1,4 +1,4 @@
-"""What an accelerated layer's methods call in place of PyG's `gcn_norm`, `spmm` and `softmax`."""
+"""What an accelerated layer's methods call in place of some of PyG's functions."""
 
 from typing import Any
 
@@ -22,23 +22,28 @@ from gcnkern.pyg._methods import SUBSTITUTES
 _REDUCTIONS = {"add": "sum", "sum": "sum", "mean": "mean", "max": "max", "min": "min"}
 
 
-def gcn_norm(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The result of `function`. If that is PyG's, once for the same edges, weights and options."""
-    given: Any = args[0] if args else kwargs.get("edge_index")
-    if type(given) not in (Tensor, EdgeIndex) or given.numel() < 2 * _obstacles.FEWEST_EDGES:
+def _in_place_of(piece: str, shortcut: Any, place: int, name: str, rows: int) -> Any:
+    """Offers `shortcut` the calls of PyG's own function in which this argument has many edges."""
+
+    def substitute(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        edges = args[place] if len(args) > place else kwargs.get(name)
+        if isinstance(edges, Tensor) and edges.numel() >= rows * _obstacles.FEWEST_EDGES:
+            if change := change_in(piece, function):
+                note(change)
+            elif (out := shortcut(function, *args, **kwargs)) is not None:
+                return out
         return function(*args, **kwargs)
-    if change := change_in("gcn_norm", function):
-        note(change)
-        return function(*args, **kwargs)
-    return _kept_norm(function, *args, **kwargs)
+
+    return substitute
 
 
 def _kept_norm(
     function: Any, edge_index: Any, edge_weight: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    """Once for the same edges, weights and options."""
     compared = _contents(edge_index, edge_weight)
     if compared is None or any(isinstance(one, Tensor) for one in (*args, *kwargs.values())):
-        return function(edge_index, edge_weight, *args, **kwargs)
+        return None
 
     def build() -> tuple[Any, Any]:
         edges, weight = function(edge_index, edge_weight, *args, **kwargs)
@@ -62,7 +67,8 @@ def _kept_norm(
 
 def _contents(edges: Tensor, weight: Any) -> list[Tensor] | None:
     """The tensors that tell whether the input is the same, or None if nothing may be kept."""
-    if edges.requires_grad or not devices.has_values(edges):
+    is_known = type(edges) in (Tensor, EdgeIndex)
+    if not is_known or edges.requires_grad or not devices.has_values(edges):
         return None
     if edges.layout is not torch.strided:
         if not _is_matrix(edges) or (edges.layout is torch.sparse_coo and not edges.is_coalesced()):
@@ -149,25 +155,28 @@ def _is_matrix(matrix: Tensor) -> bool:
     return is_known and matrix.dim() == 2 and matrix.dense_dim() == 0
 
 
-def softmax(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """PyG's softmax over the entries that have the same index."""
-    index = args[1] if len(args) > 1 else kwargs.get("index")
-    if not isinstance(index, Tensor) or _obstacles.in_edges(index, index.numel()):
-        return function(*args, **kwargs)
-    if change := change_in("softmax", function):
-        note(change)
-    out = None if change else _shares(*args, **kwargs)
-    return function(*args, **kwargs) if out is None else out
+def _without_loops(function: Any, edge_index: Any, edge_attr: Any = None) -> Any:
+    """Most graphs have none, and a copy is several times as fast as PyG's mask."""
+    given = [edge_index] if edge_attr is None else [edge_index, edge_attr]
+    if not all(type(one) is Tensor and one.layout is torch.strided for one in given):
+        return None
+    fits = edge_index.dim() == 2 and (edge_attr is None or len(edge_attr) == edge_index.shape[1])
+    if not (fits and devices.has_values(edge_index)) or (edge_index[0] == edge_index[1]).any():
+        return None
+    return _cache.snapshot(edge_index), None if edge_attr is None else edge_attr.clone()
 
 
-def _shares(src: Any, index: Any, ptr: Any = None, num_nodes: Any = None, dim: int = 0) -> Any:
+def _shares(
+    function: Any, src: Any, index: Any, ptr: Any = None, num_nodes: Any = None, dim: int = 0
+) -> Any:
+    """The softmax over the entries that have the same index."""
     index, scores = _operators.plain(index), src
     if type(src) is _lazy.LazyMessages and (scores := _lazy.as_scores(src, src.shape)) is None:
         scores = _lazy.as_real(src)
-    is_vector = type(index) is Tensor and index.shape == src.shape[:1]
-    if not is_vector or dim not in (0, -src.dim()) or index.device != src.device:
+    is_vector = type(index) is Tensor and (index.shape, index.device) == (src.shape[:1], src.device)
+    if not is_vector or dim not in (0, -src.dim()) or _obstacles.in_edges(index, len(index)):
         return None
-    if _obstacles.in_features(scores, 0, index.shape[0], "scores"):
+    if _obstacles.in_features(scores, 0, len(index), "scores"):
         return None
     if ptr is not None:  # PyG then groups by this alone
         index = torch.repeat_interleave(_operators.plain(ptr).flatten().diff())
@@ -186,4 +195,8 @@ def _shares(src: Any, index: Any, ptr: Any = None, num_nodes: Any = None, dim: i
     return shares.to(dtype, copy=shares.requires_grad).view(src.shape)
 
 
-SUBSTITUTES.update(gcn_norm=gcn_norm, spmm=spmm, softmax=softmax)
+gcn_norm = _in_place_of("gcn_norm", _kept_norm, 0, "edge_index", rows=2)
+remove_self_loops = _in_place_of("remove_self_loops", _without_loops, 0, "edge_index", rows=2)
+softmax = _in_place_of("softmax", _shares, 1, "index", rows=1)
+SUBSTITUTES.update(gcn_norm=gcn_norm, remove_self_loops=remove_self_loops)
+SUBSTITUTES.update(softmax=softmax, spmm=spmm)

@@ -12,8 +12,9 @@ def surveys():
     layers = pyg.GCNConv(1, 1), pyg.ChebConv(1, 1, 1), pyg.APPNP(1, 0.1), pyg.GraphConv(1, 1)
     owners = vars(pyg) | {type(layer).__name__: type(accelerate(layer)) for layer in layers}
     owners |= dict.fromkeys(["gather", "general propagate", "aggregate"], owners["GCNConv"])
-    owners |= {"EdgeIndex": EdgeIndex, "Dropout": torch.nn.Dropout}
+    owners |= {"EdgeIndex": EdgeIndex, "Dropout": torch.nn.Dropout, "torch Linear": torch.nn.Linear}
     owners |= {"gcn_norm": gcn_conv.gcn_norm, "spmm": utils.spmm, "softmax": utils.softmax}
+    owners |= {"remove_self_loops": utils.remove_self_loops}
     return {piece: _changes.Survey(piece, owners[piece]) for piece in _internals.STOOD_FOR}
 
 

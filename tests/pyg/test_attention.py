@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from layer_cases import adjacency, assert_close, assert_same_results, messy_edges
+from layer_cases import adjacency, assert_close, assert_same_results, loopless_edges, messy_edges
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -120,6 +120,19 @@ def test_other_kinds_of_graph(graph, name, kind):
     theirs = edges if kind == "int32" else given
     layer = compare(reference, lambda conv: conv(x, theirs if conv is reference else given), [x])
     assert verdicts(layer) == ["yes"]
+
+
+@on_any_size
+def test_a_graph_without_loops_is_copied_and_not_masked(device):
+    edges = loopless_edges(device=device)
+    x, e = features(device=device), features(edges.shape[1], WIDTH, device=device)
+    reference = build("GATv2Conv", x, edge_dim=WIDTH)
+    layer = compare(reference, lambda conv: with_weights(conv, x, edges, e), [x, e])
+    with torch.autograd.profiler.profile() as profile:
+        layer(x, edges, e)
+    assert "aten::index" not in {event.name for event in profile.function_events}
+    with mock.patch.object(gatv2_conv, "remove_self_loops", lambda a, b: (a[:, 1:], b[1:])):
+        assert_close(layer(x, edges, e), reference(x, edges, e))
 
 
 @on_any_size
@@ -491,3 +504,26 @@ def test_tools(tool):
     for candidate in (model, tool(model), model):
         assert_close(candidate(*inputs), reference(*inputs))
     assert verdicts(model) == ["yes"] * len(names)
+
+
+@pytest.mark.parametrize(
+    "name, copies",
+    [*[(name, 0) for name in (*ATTENTION, "Filter", "einsum", "matmul")], ("GINEConv", 1)],
+)
+def test_nothing_of_size_edges_by_features_is_made(name, copies):
+    """At the real thresholds. Edge features that are added are copied, as they may be edited."""
+    count, shape = 2**15, (HEADS, 32) if name in SCORES else (64,)
+    x, edges = features(200, *shape, dtype=torch.float32), torch.randint(200, (2, count))
+    inputs = (x, edges) if name in ATTENTION else (x, edges, torch.randn(count, *shape))
+    if name in SCORES:
+        layer = Own(SCORES[name], MIXES["einsum"])
+    elif name in ATTENTION:
+        layer = build(name, x, heads=4, out_channels=16)
+    else:
+        layer = Filter() if name == "Filter" else build(name, x)
+    accelerate(layer)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        layer(*inputs).sum().backward()
+    sizes = [e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    assert sum(size >= count * 64 for size in sizes) == copies and max(sizes) > 0
+    assert verdicts(layer) == ["yes"]

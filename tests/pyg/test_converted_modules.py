@@ -1,4 +1,4 @@
-"""torch's Dropout and PyG's Linear keep their exact type, and run on our kernels all the same."""
+"""Dropout and Linear modules keep their exact type, and run on our kernels all the same."""
 
 import copy
 import functools
@@ -109,6 +109,18 @@ def test_a_parametrized_linear_and_its_copy(linear):
     torch.nn.init.ones_(linear.parametrizations.weight.original)
     for module in (twin, linear):
         assert_close(module(X), X @ module.weight.t() + module.bias)
+
+
+@pytest.mark.parametrize("duplicate", COPIES)
+def test_torchs_linear_inside_a_layer(products, duplicate):
+    model = torch.nn.ModuleList([pyg.GINConv(torch.nn.Linear(64, 8)), torch.nn.Linear(64, 8)])
+    inside, outside = duplicate(accelerate(model)[0].nn), model[1]
+    for module in (inside, outside):
+        assert type(module) is torch.nn.Linear
+        assert_close(module(X), X @ module.weight.t() + module.bias)
+    with mock.patch.object(torch.nn.Linear, "forward", lambda self, x: x):
+        assert inside(X) is X
+    assert products.call_count == 1
 
 
 def test_a_dropped_model_is_freed_at_once():

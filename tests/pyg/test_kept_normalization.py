@@ -75,12 +75,14 @@ def work(monkeypatch):
             module, name, lambda *a, **k: (done.append(label), function(*a, **k))[1]
         )
 
-    def kept_norm(function, *args, inner=_substitutes._kept_norm, **kwargs):
-        return inner(
+    def kept_norm(function, *args, **kwargs):
+        return _substitutes._kept_norm(
             lambda *a, **k: (done.append("normalize"), function(*a, **k))[1], *args, **kwargs
         )
 
-    monkeypatch.setattr(_substitutes, "_kept_norm", kept_norm)
+    counted = _substitutes._in_place_of("gcn_norm", kept_norm, 0, "edge_index", rows=2)
+    monkeypatch.setattr(_substitutes, "gcn_norm", counted)
+    monkeypatch.setitem(_substitutes.SUBSTITUTES, "gcn_norm", counted)
     record(reuse, "prepare", "sort")
     record(recurrences, "filter", "filter")
     return done
