@@ -42,7 +42,9 @@ def pattern_of(edges: Any, ends: Any, shape: Shape) -> Pattern:
 def groups_of(index: Tensor, count: int) -> Pattern:
     """Whose rows are the entries that have the same index."""
     owners, stamp = (*(owners_of(index) or [index]), groups_of), (count, devices.stream_of(index))
-    return _cache.recall(owners, stamp, [index], prepare, (index, index), (count, count), "index")
+    arguments = (index, index), (count, count), "index", False
+    side = _cache.recall(owners, stamp, [index], prepare, *arguments).by_row
+    return Pattern(side, side)  # it is its own transpose
 
 
 def _sorted_list(edges: Tensor, reverse: bool, shape: Shape) -> tuple[Any, bool]:

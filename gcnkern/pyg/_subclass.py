@@ -90,7 +90,8 @@ def _update_methods(kind: Any) -> None:
         if not callable(method) or isinstance(method, staticmethod):
             continue
         shortcut = _SHORTCUTS.get(f"{original.__module__}.{original.__name__}.{name}")
-        eager = _substituted if shortcut is None else partial(_by_shortcut, kind, shortcut)
+        eager: Any = _substituted if name != "forward" or names_substitutes(method) else _plain
+        eager = eager if shortcut is None else partial(_by_shortcut, kind, shortcut)
         if name == "forward":
             compiles = shortcut in (_fused.gcn_conv, _fused.cheb_conv)
             put_in_front(kind, name, partial(run_as_call, eager), eager if compiles else None)
@@ -100,6 +101,10 @@ def _update_methods(kind: Any) -> None:
             put_in_front(kind, name, partial(_confined, name == "message"))
         elif name == "message_and_aggregate" or (name != "__init__" and names_substitutes(method)):
             put_in_front(kind, name, eager)
+
+
+def _plain(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    return method(*args, **kwargs)
 
 
 def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:

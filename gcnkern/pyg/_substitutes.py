@@ -163,7 +163,7 @@ def _without_loops(function: Any, edge_index: Any, edge_attr: Any = None) -> Any
     fits = edge_index.dim() == 2 and (edge_attr is None or len(edge_attr) == edge_index.shape[1])
     if not (fits and devices.has_values(edge_index)) or (edge_index[0] == edge_index[1]).any():
         return None
-    return _cache.snapshot(edge_index), None if edge_attr is None else edge_attr.clone()
+    return _cache.snapshot(edge_index), None if edge_attr is None else _cache.snapshot(edge_attr)
 
 
 def _shares(
