@@ -25,7 +25,7 @@ struct HeadTile : Tile<T, 1, true> {
   using Cut = Tile<T, 1, true>;
   using Cut::kLanes;
 
-  GCNKERN_INLINE HeadTile(int64_t head_width, bool cuts) : Cut(head_width % kLanes), is_cut(cuts) {}
+  GCNKERN_INLINE HeadTile(int64_t run, bool cuts) : Cut(run % kLanes), is_cut(cuts) {}
 
   GCNKERN_INLINE auto load(const T* row, int64_t feature) const {
     return is_cut ? Cut::load(row + feature, 0) : Simd<T>::load(row + feature);
@@ -47,18 +47,32 @@ class HeadSums {
         heads_(walk.heads),
         width_(walk.head_width),
         whole_(width_, false),
-        cut_(width_, true),
+        cut_(width_ == 1 ? heads_ : width_, true),
         adds_(signal > 0) {}
 
   GCNKERN_INLINE Acc* address(const Site<Vec>& at) const { return rows_[at.edge]; }
 
   GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at) const {
+    if (width_ == 1) return write_lanes(terms, at);
     int64_t head = 0;
     for (; head + 4 <= heads_; head += 4) write<4>(terms, at, head);
     for (; head < heads_; ++head) write<1>(terms, at, head);
   }
 
  private:
+  // With one feature in each head, a vector holds as many heads as lanes.
+  GCNKERN_INLINE void write_lanes(const Terms<Op, Tile>& terms, const Site<Vec>& at) const {
+    Acc* const target = address(at);
+    int64_t head = 0;
+    for (; head + Tile::kLanes <= heads_; head += Tile::kLanes) {
+      const Vec before = adds_ ? Simd<Acc>::load(target + head) : Vec{};
+      Simd<Acc>::store(target + head, terms.term(whole_, at, head).added_to(before));
+    }
+    if (head == heads_) return;
+    const Vec before = adds_ ? Simd<Acc>::load(target + head, cut_.tail) : Vec{};
+    Simd<Acc>::store(target + head, terms.term(cut_, at, head).added_to(before), cut_.tail);
+  }
+
   template <int kHeads>
   GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at, int64_t head) const {
     Vec lanes[kHeads] = {};

@@ -150,6 +150,7 @@ def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
     lowest = scores.new_full((pattern.shape[0], scores.shape[1]), torch.finfo(scores.dtype).min)
     places = rows.long().unsqueeze(-1).expand_as(scores)
     peaks = lowest.scatter_reduce(0, places, scores.detach(), "amax")
+    peaks = peaks.view(lowest.shape)  # the older ONNX exporter takes it to be flat
     powers = (scores - _rows_at(peaks, rows)).exp()
     sums = _row_sums(pattern, rows, powers)
     return powers / _rows_at(sums.masked_fill(sums == 0, 1), rows)

@@ -45,7 +45,7 @@ def test_hubs(check, heads, width, backend):
 
 
 @pytest.mark.parametrize("batch", [(2, 3), (0,)])
-@pytest.mark.parametrize(("heads", "width"), [(5, 20), (3, 3)])
+@pytest.mark.parametrize(("heads", "width"), [(5, 20), (19, 19)])
 def test_leading_dimensions_share_the_weights(batch, heads, width, backend):
     check_products(Edges(backend), heads, width, backend, torch.float32, batch)
 

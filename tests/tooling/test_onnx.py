@@ -58,7 +58,7 @@ def test_a_graph_that_the_model_holds():
 class Functions(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        names = "mean", "max", "min", "sddmm", "adjoint", "one term"
+        names = "mean", "max", "min", "sddmm", "adjoint", "one term", "heads", "softmax"
         self.parts = torch.nn.ModuleList(SampleModel(SAMPLES[name]) for name in names)
 
     def forward(self, x, edges, weight):
