@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gcnkern import _cache, _checks
+from gcnkern._backend import devices
 from gcnkern._backend.torch_internals import coo_parts
 from gcnkern._ops import dropout as ops
 
@@ -71,6 +72,8 @@ def _drop(x: Tensor, p: float, relu: bool, inplace: bool) -> Any:
 def _repeats_entries(x: Tensor) -> bool:
     if x.is_coalesced():
         return False
+    if devices.is_capturing(x):
+        raise ValueError("a capture cannot look for repeated entries in x; coalesce x beforehand")
     indices, values = coo_parts(x)
     owners = indices.untyped_storage(), _repeats_entries  # the layers keep a Graph for the first
     return _cache.recall(

@@ -128,11 +128,6 @@ def raw_stream(tensor: Tensor) -> int:
     return torch._C._cuda_getCurrentRawStream(tensor.get_device())
 
 
-def version_of(tensor: Tensor) -> int:
-    """Inference tensors count no edits."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def refuse_if(flag: Tensor, message: str, may_wait: bool) -> None:
     """Raises ValueError. Where `flag` has no value yet, its program stops when it runs."""
     is_symbolic = compiler.is_compiling() or type(flag) in (FakeTensor, FunctionalTensor)

@@ -84,6 +84,8 @@ class Member(Module):
         if matrix.device.type != "meta":
             self._before_meta = matrix if target.is_meta else None
             self._matrix = matrix.to(target.device, accumulation_dtype(target.dtype))
+        for tie in self._ties:
+            tie.move_to(target.device)
         return self
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, metadata: Any, *_: Any) -> None:

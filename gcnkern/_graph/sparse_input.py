@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend import devices
-from gcnkern._backend.torch_internals import coo_parts
+from gcnkern._backend.torch_internals import coo_parts, refuse_if
 from gcnkern._checks import check_range, check_size
 from gcnkern._ops.pattern import Ends, Pattern, build_pattern
 
@@ -56,10 +56,12 @@ def _expand_offsets(offsets: Tensor, count: int, indices: Tensor, name: str) -> 
     check_size(entries, f"the number of entries in {name}")
     if offsets.shape != (count + 1,):
         raise ValueError(f"{name} needs {count + 1} offsets, got shape {list(offsets.shape)}")
-    if offsets[0] != 0 or offsets[-1] != entries or (offsets[1:] < offsets[:-1]).any():
-        raise ValueError(
-            f"the offsets of {name} must rise from 0 to its {entries} entries, got {offsets}"
-        )
+    is_bad = (offsets[0] != 0) | (offsets[-1] != entries) | (offsets[1:] < offsets[:-1]).any()
+    message = f"the offsets of {name} must rise from 0 to its {entries} entries"
+    if not devices.may_wait(is_bad):
+        refuse_if(is_bad, message, may_wait=False)
+    elif is_bad:
+        raise ValueError(f"{message}, got {offsets}")
     return torch.repeat_interleave(offsets.diff(), output_size=entries).to(indices.dtype)
 
 

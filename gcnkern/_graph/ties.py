@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gcnkern import _cache
 from gcnkern._backend import devices
-from gcnkern._backend.torch_internals import refuse_if, version_of
+from gcnkern._backend.torch_internals import refuse_if
 from gcnkern._graph.sparse_input import torch_parts
 
 _MOST_NODES = 16
@@ -94,7 +94,6 @@ class Tie:
         self.built_from: list[Tensor] = origin.tie.built_from if origin.tie else []
         if not (self.part or self.built_from):
             self.built_from = list(map(_cache.snapshot, _contents(tensor.detach())))
-        self.version: int | None = None
         self.is_broken: bool = bool(origin.tie and origin.tie.is_broken)
         graph._add_tie(self)
         weakref.finalize(graph, module.register_load_state_dict_post_hook(self).remove)
@@ -126,10 +125,7 @@ class Tie:
             " build the Graph again, or in each call of forward"
         )
         if not self.is_edges and devices.has_values(tensor := self.tensor()):
-            # A GPU is waited for only when the weights may have changed.
-            is_quiet = tensor is self.latest and version_of(tensor) == self.version
-            if not is_quiet or tensor.requires_grad or devices.is_host(tensor):
-                self()
+            self()
         elif not self.is_edges and tensor.layout is torch.strided:
             built_from = self.built_from[0].to(tensor)
             differs = ((built_from != tensor) & ~built_from.isnan()).any()
@@ -141,11 +137,16 @@ class Tie:
         if self.built_from and devices.has_values(tensor := self.tensor()):
             pairs = zip(self.built_from, _contents(tensor), strict=True)
             self.is_broken = not all(_cache.is_unchanged(old.to(new), new) for old, new in pairs)
-            self.latest, self.version = tensor, version_of(tensor)
+            self.latest = tensor
+
+    def move_to(self, device: torch.device) -> None:
+        """A capture could not copy from the host in each call."""
+        if device.type != "meta":
+            self.built_from = [part.to(device) for part in self.built_from]
 
     def __getstate__(self) -> dict[str, Any]:
         strong = {"module": self.module(), "graph": self.graph(), "latest": self.tensor()}
-        return vars(self) | strong | {"version": None}
+        return vars(self) | strong
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, module=weakref.ref(state["module"]), graph=lambda: None)

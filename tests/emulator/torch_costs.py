@@ -53,6 +53,9 @@ def _add(event, costs):
         costs.waits.append(name)
         costs.launches.append(name)
         return
+    if name == "_assert_async":  # only on the CPU does it read its argument
+        costs.launches.append(name)
+        return
     before = len(costs.launches)
     for child in event.cpu_children:
         _add(child, costs)

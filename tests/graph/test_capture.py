@@ -140,3 +140,32 @@ def test_a_known_edge_list_costs_one_kernel_and_one_wait_more_than_a_graph(gpu):
         costs.append(recorded(gpu, lambda graph=graph: layer(x, graph)))
     (launches, waits), checked = costs
     assert waits == 0 and checked == (launches + 2, 1)  # the kernel, and the copy of its answer
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_compressed_adjacency_is_prepared_without_a_wait(gpu):
+    matrix = torch.rand(9, 9).mul(torch.rand(9, 9) < 0.3).to_sparse_csr()
+    x, layer = torch.randn(9, 4), GCNConv(4, 4)
+    expected = layer(x, matrix)
+    with capturing():
+        assert_close(layer(x, matrix), expected)
+        with torch_costs() as costs:
+            layer(x, matrix)
+    assert costs.waits == ["repeat_interleave"]  # which is told its size, and so does not wait
+
+
+def test_a_modules_computed_graph_is_checked_on_the_device(gpu):
+    model, edges, x = torch.nn.Module(), loopless_edges(), torch.randn(9, 4)
+    model.register_buffer("w", weights_for(edges))
+    model.graph = gcnkern.gcn_normalize(Graph.from_edge_index(edges, model.w, 9))
+    with capturing():
+        assert recorded(gpu, lambda: gcnkern.spmm(model.graph, x))[1] == 0
+        model.w.data.mul_(2)
+        with pytest.raises(RuntimeError, match="'w' has changed"):
+            gcnkern.spmm(model.graph, x)
+
+
+def test_dropout_asks_for_a_coalesced_tensor(gpu):
+    x = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2.0], (2, 2), check_invariants=True)
+    with capturing(), pytest.raises(ValueError, match="coalesce x beforehand"):
+        gcnkern.dropout(x)

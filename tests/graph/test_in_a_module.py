@@ -162,7 +162,7 @@ def test_it_moves_with_its_module_and_leaves_the_original(device):
 
 @pytest.mark.parametrize("kind", ["parameter", "buffer"])
 @pytest.mark.parametrize("finish", [gcnkern.gcn_normalize, lambda g: g.to(torch.float64)])
-@pytest.mark.parametrize("change", [loaded, reassigned, lambda model: model.w.detach().add_(1)])
+@pytest.mark.parametrize("change", [loaded, reassigned, lambda model: model.w.data.add_(1)])
 def test_a_graph_computed_from_weights_that_changed_is_refused(kind, finish, change, device):
     model = Model(loopless_edges(device=device), kind, finish=finish)
     x = torch.randn(9, 3, device=device)
