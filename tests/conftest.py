@@ -84,3 +84,13 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Has `accelerate` send even the smallest graph to the kernels."""
+    from gcnkern.pyg import _obstacles, _operators
+
+    monkeypatch.setattr(_obstacles, "FEWEST_EDGES", 1)
+    monkeypatch.setattr(_operators, "_FEWEST_KEPT", 1)
+    monkeypatch.setattr(_obstacles, "LEAST_WORK", dict.fromkeys(_obstacles.LEAST_WORK, (1, 1)))

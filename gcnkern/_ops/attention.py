@@ -120,7 +120,7 @@ def _change_from_products(pattern: Pattern, shares: Tensor, change: Tensor) -> T
     return shares * (change - heads.sddmm(pattern, means, ones, None))
 
 
-_softmax_change = Operation(
+_softmax_change: Operation = Operation(
     "softmax_change(Pattern, Tensor shares, Tensor change) -> Tensor",
     kernel=_change_kernel,
     fallback=_change_from_products,

@@ -321,7 +321,10 @@ def test_only_new_edges_are_prepared_in_every_step(work):
     {case.kind.work: case for case in cases.benchmark(CPU)}.values(),
     ids=lambda case: case.kind.work,
 )
-def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case):
+def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case, request):
+    is_pygs = case.kind.work in attention.ATTENTION + attention.WITH_EDGE_FEATURES
+    if is_pygs:
+        request.getfixturevalue("any_size")
     with emulated_kernels() as device, gpu_answers():
         contest = case.kind.contest(problems.prepare(graphs.grid(3), CPU), 4)
         contest.ours()
@@ -332,8 +335,7 @@ def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case):
     takes_an_edge_list = case.kind.work.startswith(tuple(training.LAYERS))
     assert device.launches > 0
     waits = device.waits + len(costs.waits)
-    if case.kind.work not in attention.ATTENTION + attention.WITH_EDGE_FEATURES:  # PyG's code waits
-        assert waits == takes_an_edge_list
+    assert is_pygs or waits == takes_an_edge_list  # PyG's own code waits too
     assert contest.with_host or not waits
 
 
