@@ -1,7 +1,10 @@
 """The two steps of PyG's `propagate` that we change: the gather and the aggregation."""
 
+import ast
 import dis
 import functools
+import inspect
+import textwrap
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -55,6 +58,8 @@ def _obstacle_to_stand_in(layer: Any, source: Tensor, ends: Tensor, step: str | 
         return reason
     if ends.device != source.device:
         return "the features and the edges are on different devices"
+    if is_confined and _watches_gathered(getattr(method, "__code__", None)):
+        return f"{step} keeps or hooks x_i or x_j, whose gradient the kernels would bypass"
     if is_confined:
         return _obstacles.in_message(layer, method)
     return None if is_message and is_inert(method) else f"accelerate has not seen this {step}"
@@ -123,6 +128,26 @@ def _only_computes(code: CodeType) -> bool:
         and calls == sum(step.opname in ("LOAD_METHOD", "LOAD_ATTR") for step in steps)
         and not any(map(_edits, steps))
     )
+
+
+@functools.lru_cache(1024)
+def _watches_gathered(code: CodeType | None) -> bool:
+    """Whether it hooks a tensor, or stores a gathered one in an attribute, item or list."""
+    if code is None or {"retain_grad", "register_hook"} & set(code.co_names):
+        return code is not None
+    try:
+        tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
+    except (OSError, SyntaxError):
+        return False
+    stored: list[Any] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "append":
+            stored += node.args
+        elif isinstance(node, ast.Assign):
+            targets = (part for target in node.targets for part in ast.walk(target))
+            if any(isinstance(part, (ast.Attribute, ast.Subscript)) for part in targets):
+                stored += getattr(node.value, "elts", [node.value])
+    return any(isinstance(value, ast.Name) and _is_gathered(value.id) for value in stored)
 
 
 def _edits(step: dis.Instruction) -> bool:

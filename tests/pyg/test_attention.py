@@ -316,6 +316,29 @@ def test_one_x_j_for_the_scores_and_for_a_function(split):
     assert verdict(Shared(None, None), split) == "partly"
 
 
+class Keeping(Own):
+    def message(self, q_i, k_j, v_j, e, index):
+        shares = softmax(dots(q_i, k_j, e, None), index)
+        self.queries, self.keys = q_i, k_j
+        return weighted(v_j, shares, e)
+
+
+class Hooking(Own):
+    def message(self, q_i, k_j, v_j, e, index):
+        shares = softmax(dots(q_i, k_j, e, None), index)
+        k_j.register_hook(lambda grad: 2 * grad)
+        return weighted(v_j, shares, e)
+
+
+@on_any_size
+def test_features_that_are_watched_after_scoring_get_their_whole_gradient(split):
+    assert verdict(Hooking(None, None), split) != "yes"
+    reference = Keeping(None, None).to(split[0])
+    layers = accelerate(copy.deepcopy(reference)), reference
+    assert_close(*(torch.autograd.grad(one(*split).sin().sum(), one.keys)[0] for one in layers))
+    assert "keeps or hooks x_i or x_j" in report(layers[0])
+
+
 @on_any_size
 def test_a_maximum_with_heads_stays_with_pyg(split):
     layer = compare(Own(dots, weighted, aggr="max").to(split[0]), lambda conv: conv(*split))
