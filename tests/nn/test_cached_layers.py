@@ -71,9 +71,8 @@ def test_later_weights_are_ignored(layer, x, edges):
     weight = weights_for(edges)
     first = layer(x, edges, weight)
     weight.mul_(2)
-    if devices.is_host(x):
-        with warns():
-            layer(x, edges, weight)
+    with warns():
+        assert torch.equal(layer(x, edges, weight), first)
     assert torch.equal(layer(x, edges, weight), first)
 
 
