@@ -66,16 +66,16 @@ class Recipe:
         # A checkpoint inside `message` must not record this work, which it would not repeat.
         as_then = contextlib.nullcontext() if hooks == saved_tensors_hooks() else _saving(hooks)
         with torch.set_grad_enabled(trains), as_then:
-            self._value()
+            self._evaluate()
 
-    def _value(self) -> Any:
-        values = [one._value() if type(one) is Recipe else one for one in self.operands]
+    def _evaluate(self) -> Any:
+        values = [one._evaluate() if type(one) is Recipe else one for one in self.operands]
         if not self.is_made:  # an operand makes its children
             self.real, self.is_made = self.step(*values), True
             self.is_data_only, self.operands = is_below_autograd(), ()
             self.stand_in = None  # it would keep `exchange` from working
             for child in self._living_children():
-                child._value()
+                child._evaluate()
         return self.real
 
     def is_held(self) -> bool:

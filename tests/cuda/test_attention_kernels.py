@@ -28,8 +28,9 @@ def check_all(edges, heads, width, dtype=torch.float32):
 
 @pytest.mark.parametrize("dtype", TYPE_NAMES, ids=variant_id)
 @pytest.mark.parametrize(("heads", "width"), [(3, 24), (3, 9)], ids=["packs", "elements"])
-def test_every_variant(dtype, heads, width):
-    check_all(Edges("cpu", 12), heads, width, dtype)
+def test_every_variant(tune, dtype, heads, width):
+    tune(min_split_row=64, long_row_per_split=1)  # so that each join runs too
+    check_all(Edges("cpu", 12, hub=70), heads, width, dtype)
 
 
 @pytest.mark.parametrize("busy_threads", [0, NEVER])
