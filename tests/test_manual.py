@@ -119,6 +119,8 @@ def check_command(line, monkeypatch):
 def check_make(arguments, monkeypatch):
     for setting in filter(None, map(SETTING.match, arguments)):
         assert re.search(rf"\$\({setting[1]}\b", read("Makefile")), f"{setting[1]} is unused"
+    for inherited in ("MAKEFLAGS", "ARGS"):  # from the make that runs these tests
+        monkeypatch.delenv(inherited, raising=False)
     dry_run = ["make", "--dry-run", "--always-make", "--silent", *arguments]
     result = subprocess.run(dry_run, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0 and result.stdout, result.stderr
