@@ -98,7 +98,9 @@ def test_the_input_of_a_narrowing_sage_layer_with_no_root_may_change(device):
 @pytest.mark.parametrize("shape", [(30,), (30, 1)], ids=str)
 @pytest.mark.parametrize("name", ["gcn", "cheb"])
 def test_edge_weights_may_be_clamped_before_backward(name, shape, learns, device):
-    layer, edges = LAYERS[name]().to(device), torch.randint(9, (2, 30), device=device)
+    # Without self-loops, whose removal would copy the weights.
+    layer, senders = LAYERS[name]().to(device), torch.randint(9, (30,), device=device)
+    edges = torch.stack([senders, (senders + torch.randint_like(senders, 1, 9)) % 9])
     x = torch.randn(9, 64, device=device, requires_grad=True)
     weight = torch.rand(shape, device=device, requires_grad=learns)
     inputs = [x, weight][: 1 + learns]
