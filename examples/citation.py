@@ -94,11 +94,12 @@ def train_and_test(layer: str, data: Dataset, seed: int) -> tuple[float, int]:
     return 100 * is_right[data.test].float().mean().item(), len(losses)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=list(DATASETS))
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
-    parser.add_argument("--seeds", type=int, default=10, help="the number of runs (default: 10)")
+def parse_with_run_options(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, seeds: int
+) -> argparse.Namespace:
+    parser.add_argument(
+        "--seeds", type=int, default=seeds, help=f"the number of runs (default: {seeds})"
+    )
     parser.add_argument("--device", default="cpu", help="such as cpu (the default) or cuda")
     parser.add_argument(
         "--root", type=Path, default=Path.home() / ".cache/planetoid", help="where PyG keeps data"
@@ -106,6 +107,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     if arguments.seeds < 1:
         parser.error(f"--seeds must be at least 1, got {arguments.seeds}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--datasets", nargs="+", choices=DATASETS, default=list(DATASETS))
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=list(LAYERS))
+    arguments = parse_with_run_options(parser, argv, seeds=10)
 
     summary = []
     for name in arguments.datasets:

@@ -8,11 +8,10 @@ import argparse
 import copy
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
-from citation import Dataset, load
+from citation import Dataset, load, parse_with_run_options
 from torch import Tensor
 from torch.nn.functional import cross_entropy, dropout, elu
 from torch_geometric.nn import GATConv
@@ -69,14 +68,7 @@ def evaluate(model: Network, data: Dataset, nodes: Tensor) -> tuple[float, float
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5, help="the number of runs (default: 5)")
-    parser.add_argument("--device", default="cpu", help="such as cpu (the default) or cuda")
-    parser.add_argument(
-        "--root", type=Path, default=Path.home() / ".cache/planetoid", help="where PyG keeps data"
-    )
-    arguments = parser.parse_args(argv)
-    if arguments.seeds < 1:
-        parser.error(f"--seeds must be at least 1, got {arguments.seeds}")
+    arguments = parse_with_run_options(parser, argv, seeds=5)
     try:
         data = load("cora", arguments.root, torch.device(arguments.device))
     except OSError as error:

@@ -8,13 +8,12 @@ import argparse
 import copy
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 import torch
-from citation import Dataset, load
+from citation import Dataset, load, parse_with_run_options
 from torch import Tensor
 from torch.nn.functional import cross_entropy, dropout
 
@@ -100,15 +99,9 @@ def train_and_test(data: Dataset, epochs: int, seed: int) -> float:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=30, help="for each run (default: 30)")
-    parser.add_argument("--seeds", type=int, default=5, help="the number of runs (default: 5)")
-    parser.add_argument("--device", default="cpu", help="such as cpu (the default) or cuda")
-    parser.add_argument(
-        "--root", type=Path, default=Path.home() / ".cache/planetoid", help="where PyG keeps data"
-    )
-    options = parser.parse_args(argv)
-    for name, value in ("--epochs", options.epochs), ("--seeds", options.seeds):
-        if value < 1:
-            parser.error(f"{name} must be at least 1, got {value}")
+    options = parse_with_run_options(parser, argv, seeds=5)
+    if options.epochs < 1:
+        parser.error(f"--epochs must be at least 1, got {options.epochs}")
     try:
         data = load("pubmed", options.root, torch.device(options.device))
     except (ImportError, OSError) as error:
