@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend import kernels, selection
+from gcnkern._backend.torch_internals import inference_guard, set_grad_enabled
 
 Result = TypeVar("Result")
 
@@ -31,7 +32,7 @@ entries: OrderedDict[tuple[int, ...], _Entry] = OrderedDict()
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.clone() if tensor.is_contiguous() else tensor.contiguous()
 
 
 def is_unchanged(copy: Tensor, tensor: Tensor) -> bool:
@@ -53,10 +54,12 @@ def recall(
     compared: Sequence[Tensor],
     build: Callable[..., Result],
     *arguments: Any,
+    shares: bool = False,
 ) -> Result:
     """`build(*arguments)`, kept while all `owners` live and it is among the latest used.
 
-    It is built again when `stamp` or the contents of `compared` change.
+    It is built again when `stamp` or the contents of `compared` change. If it `shares` the
+    cache's copies of those, it gets them as further arguments.
     """
     key = tuple(map(id, owners))
     entry = entries.pop(key, None)
@@ -64,8 +67,13 @@ def recall(
         entries[key] = entry
         return entry.result  # type: ignore[no-any-return]
     if torch.is_inference_mode_enabled():
-        return for_training_too(recall, owners, stamp, compared, build, *arguments)
-    result, copies = build(*arguments), list(map(snapshot, compared))
+        again = partial(recall, shares=shares)
+        return for_training_too(again, owners, stamp, compared, build, *arguments)
+    if shares:
+        copies = list(map(snapshot, compared))
+        result = build(*arguments, *copies)
+    else:  # it may refuse what is too large to copy
+        result, copies = build(*arguments), list(map(snapshot, compared))
     forget = [partial(entries.pop, key)] * len(owners)  # the dead reference is pop's default
     entries[key] = _Entry(list(map(weakref.ref, owners, forget)), stamp, copies, result)
     if len(entries) > MOST_INPUTS:
@@ -75,5 +83,6 @@ def recall(
 
 def for_training_too(function: Callable[..., Result], *arguments: Any) -> Result:
     """A later training step could not use inference tensors."""
-    with torch.inference_mode(False), torch.no_grad():
+    with inference_guard(False):  # which also restores the mode of gradients
+        set_grad_enabled(False)
         return function(*arguments)

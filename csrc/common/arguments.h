@@ -7,7 +7,9 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <forward_list>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -109,6 +111,10 @@ class Arguments final : public Workspace {
   Tensor empty(const Shape& shape) const { return empty(shape, type_); }
 
   void* allocate(int64_t bytes) override {
+    if (bytes < Backend::kHeapScratchBelow) {
+      char* data = scratch_.emplace_front(new char[bytes + kCacheLine]).get();
+      return data + -reinterpret_cast<uintptr_t>(data) % kCacheLine;
+    }
     return temporaries_.emplace_back(empty({bytes}, ScalarType::Byte)).mutable_data_ptr();
   }
 
@@ -201,9 +207,12 @@ class Arguments final : public Workspace {
     return copy;
   }
 
+  static constexpr uintptr_t kCacheLine = 64;
+
   ScalarType type_;
   std::pair<int32_t, int32_t> device_;
   std::vector<Tensor> temporaries_;
+  std::forward_list<std::unique_ptr<char[]>> scratch_;
 };
 
 }  // namespace gcnkern

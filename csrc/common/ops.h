@@ -1,8 +1,9 @@
 // The native ops, written once for any back end. Their schemas are in gcnkern/_backend/kernels.py.
 //
 // A Backend is constructed from a tensor on its device, and lives for one call. It offers
-// on_allocation(data, bytes) and the methods of cpu/engine.h. A pattern may have no entries, rows
-// or columns, but no product, recurrence or walk is called for an empty output or with no features.
+// on_allocation(data, bytes), kHeapScratchBelow and the methods of cpu/engine.h. A pattern may have
+// no entries, rows or columns, but no product, recurrence or walk is called for an empty output or
+// with no features.
 #pragma once
 
 #include "common/arguments.h"

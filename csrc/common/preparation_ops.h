@@ -13,11 +13,13 @@ namespace gcnkern {
 template <typename Backend>
 struct PreparationOps {
   // Offsets, columns, plan and order by row, and if it `transposes` by column; then the findings.
+  // An edge_index may stand for both of its rows, as cutting it in Python outlasts a small sort.
   static std::tuple<Tensors, bool, bool> prepare(Tensor edge_rows, Tensor edge_columns,
                                                  int64_t rows, int64_t columns, bool transposes,
                                                  bool trims, bool waits) {
     const ScalarType type = edge_rows.scalar_type();
-    const int64_t entries = edge_rows.numel();
+    const bool is_whole = edge_rows.dim() == 2;
+    const int64_t entries = is_whole ? edge_rows.size(1) : edge_rows.numel();
     STD_TORCH_CHECK(type == ScalarType::Int || type == ScalarType::Long,
                     "gcnkern: indices must be int32 or int64, got ", type);
     STD_TORCH_CHECK(std::min(rows, columns) >= 0 && std::max({rows, columns, entries}) <= kMaxIndex,
@@ -25,8 +27,15 @@ struct PreparationOps {
                     " entries do not fit 32-bit indices");
     STD_TORCH_CHECK(waits || !trims, "gcnkern: trimming a plan needs a wait");
     Arguments<Backend> args(edge_rows);
-    const void* row_data = args.vector(edge_rows, "edge_rows", type, entries);
-    const void* column_data = args.vector(edge_columns, "edge_columns", type, entries);
+    const void *row_data, *column_data;
+    if (is_whole) {
+      const Dense list = args.dense(edge_rows, "edge_index", {2, entries}, type);
+      row_data = static_cast<char*>(list.data) + list.row_stride * edge_rows.element_size();
+      column_data = list.data;
+    } else {
+      row_data = args.vector(edge_rows, "edge_rows", type, entries);
+      column_data = args.vector(edge_columns, "edge_columns", type, entries);
+    }
     Preparation work{{row_data, column_data, rows},
                      {column_data, row_data, columns},
                      type == ScalarType::Long,

@@ -22,6 +22,9 @@ struct Backend : Engine {
   explicit Backend(const Tensor&)
       : Engine{{torch::stable::get_num_threads(), run_on_torch_threads}} {}
 
+  // In bytes. Making a tensor for so little takes as long as using it.
+  static constexpr int64_t kHeapScratchBelow = 1 << 16;
+
   // Faulting in a large fresh output 4 KB at a time costs several times the product itself.
   static void on_allocation([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #if defined(MADV_HUGEPAGE)

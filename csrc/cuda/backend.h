@@ -17,6 +17,8 @@ struct CudaBackend : private Scope, cuda::Engine {
   explicit CudaBackend(const Tensor& anchor)
       : Scope(anchor), cuda::Engine{cuda::make_context(this->device_index(), this->stream())} {}
 
+  static constexpr int64_t kHeapScratchBelow = 0;
+
   static void on_allocation(void*, int64_t) {}
 
   static void register_all(Library& library) {

@@ -23,6 +23,8 @@ def is_capturing(tensor: Tensor) -> bool:
     """Whether that work is being recorded in a CUDA graph, and so has not run."""
     if not tensor.is_cuda:
         return False
+    if tensor.device.index == torch.cuda.current_device():
+        return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(tensor.device):  # each device has its own current stream
         return torch.cuda.is_current_stream_capturing()
 

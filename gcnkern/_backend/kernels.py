@@ -28,6 +28,11 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds to find that it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def plan_size(entries: int) -> int:
     """The length of an untrimmed plan of long rows, whose format is in `csrc/cuda/plan.h`."""
     return 4 * (entries // 32 + 2) + 1
@@ -195,7 +200,7 @@ softmax_sums = _walk(
 softmax_shares = _walk("softmax_shares", "Tensor scores, Tensor peaks, Tensor scales", _fake_map)
 softmax_changes = _walk("softmax_changes", "Tensor shares, Tensor change, Tensor means", _fake_map)
 # Returns the pattern, whether all indices are in range, and whether there may be self-loops.
-# Tracers see `prepare_edges` in its place.
+# An edge_index may stand for both of its rows. Tracers see `prepare_edges` in its place.
 prepare = define(
     "csr_prepare(Tensor edge_rows, Tensor edge_columns, int rows, int columns, bool transposes,"
     " bool trims, bool waits) -> (Tensor[], bool, bool)",

@@ -23,6 +23,9 @@ pytree = _pytree
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # type: ignore[attr-defined]
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# The guards inside torch.inference_mode and torch.no_grad, which take a fifth of their time.
+inference_guard: Any = torch._C._InferenceMode
+set_grad_enabled = torch._C._set_grad_enabled
 is_batched_gradient = _functorch.is_legacy_batchedtensor
 tensor_without_data: Any = Tensor._make_wrapper_subclass
 without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
@@ -161,6 +164,12 @@ def coo_parts(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def child_of(module: torch.nn.Module, name: str) -> Any:
     """A submodule or None, without the slow path that reading it as an attribute takes."""
     return module._modules.get(name)
+
+
+def member_of(module: torch.nn.Module, name: str) -> Any:
+    """`getattr`, which reaches a parameter or submodule only after it has failed once."""
+    members: Any = module._parameters if name in module._parameters else module._modules
+    return members[name] if name in members else getattr(module, name)
 
 
 def has_hooks(module: Any) -> bool:

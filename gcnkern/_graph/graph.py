@@ -13,7 +13,7 @@ from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import pytree
 from gcnkern._graph import saved, sparse_input
-from gcnkern._graph.matrix import Matrix, edge_vector, ones_on, with_copy_of
+from gcnkern._graph.matrix import Matrix, edge_vector, ones_on
 from gcnkern._graph.member import Member
 from gcnkern._graph.proxy import GraphProxy
 from gcnkern._graph.ties import Origin, origins_of
@@ -228,7 +228,8 @@ def graph_over(
         return graph_of(Matrix(pattern, is_real, ones), None, origins)
     if weight.requires_grad or not is_real:
         return graph_of(Matrix(pattern, False), weight, origins)
-    return graph_of(finished(with_copy_of(pattern, vector).own, True, None), None, origins)
+    copy = vector.to(accumulation_dtype(vector.dtype), copy=True)
+    return graph_of(finished(Operator(pattern, copy), True, None), None, origins)
 
 
 def _flatten(graph: Graph) -> tuple[list[Tensor], Any]:

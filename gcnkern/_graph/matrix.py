@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gcnkern import _cache, _checks
 from gcnkern._backend import devices
-from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.kernels import accumulation_dtype, cast
 from gcnkern._backend.torch_internals import EAGER, mode_of
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern
@@ -84,7 +84,7 @@ class Matrix:
         if weight.requires_grad or pattern.is_shard or not devices.is_free_to_read(weight):
             return Matrix(pattern, False, Operator(pattern, vector), True)
         owners = weight if owner is None else owner, self
-        return _cache.recall(owners, None, (vector,), with_copy_of, pattern, vector)
+        return _cache.recall(owners, None, (vector,), _owning, pattern, shares=True)
 
     def operator_in(self, dtype: torch.dtype) -> Operator:
         """For products, with its numbers in `dtype`."""
@@ -154,11 +154,14 @@ def ones_on(pattern: Pattern, dtype: torch.dtype) -> Operator:
     return Operator(pattern, ones, None, ones, ones)
 
 
-def with_copy_of(pattern: Pattern, weight: Tensor) -> Matrix:
-    copy = weight.to(accumulation_dtype(weight.dtype), copy=True)
-    return Matrix(pattern, True, Operator(pattern, copy), True)
+def _owning(pattern: Pattern, copy: Tensor) -> Matrix:
+    return Matrix(
+        pattern, True, Operator(pattern, cast(copy, accumulation_dtype(copy.dtype))), True
+    )
 
 
 def _converted(matrix: Matrix, dtype: torch.dtype) -> Operator:
     own = matrix.numbers
-    return ones_on(matrix.pattern, dtype) if own is None else own.map(lambda part: part.to(dtype))
+    if own is None:
+        return ones_on(matrix.pattern, dtype)
+    return own if own.weight.dtype is dtype else own.map(lambda part: part.to(dtype))

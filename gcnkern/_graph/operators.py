@@ -72,7 +72,7 @@ def one_lambda_max(value: Any, dtype: torch.dtype, device: torch.device) -> Tens
 
 
 def _normalized(graph: Matrix, pattern: Pattern, dtype: torch.dtype, formula: Formula) -> Operator:
-    weight = graph.own.weight.to(dtype) if graph.is_weighted else None
+    weight = kernels.cast(graph.own.weight, dtype) if graph.is_weighted else None
     return _routed(pattern, weight, dtype, formula)
 
 

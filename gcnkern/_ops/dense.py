@@ -65,7 +65,7 @@ def suits(x: Tensor, weight: Tensor, count: int) -> bool:
         and weight.numel() * count <= _MOST_WEIGHTS
         and weight.shape[0] >= _FEWEST_OUTPUTS
         and selection.cpu_backend in _FASTER_ON
-        and not torch.is_autocast_enabled("cpu")
+        and not (is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"))
         and devices.is_host(x)
     )
 

@@ -136,23 +136,24 @@ def prepare(
     ends: Ends, shape: tuple[int, int], name: str, transposes: bool = True, trims: bool = True
 ) -> Pattern:
     """`build_pattern` for real tensors. Without `trims`, all sizes follow from the arguments'."""
-    columns, rows = ends.unbind() if isinstance(ends, Tensor) else ends
-    if max(*shape, rows.shape[0]) > MAX_SIZE:
+    columns, rows = (ends, ends) if isinstance(ends, Tensor) else ends
+    height, width = shape
+    if height > MAX_SIZE or width > MAX_SIZE or rows.shape[-1] > MAX_SIZE:
         check_size(max(shape), "the number of nodes")
-        check_size(rows.shape[0], f"the number of edges in {name}")
+        check_size(rows.shape[-1], f"the number of edges in {name}")
     waits = not devices.is_capturing(rows)
     if not selection.is_native(rows):
         if waits:  # in a capture, torch's own kernels stop on a bad index
-            check_range((rows, columns), shape, name)
-        return _torch_pattern(rows, columns, shape)
+            check_range((ends[1], ends[0]), shape, name)
+        return _torch_pattern(ends[1], ends[0], shape)
     tensors, in_range, has_loops = kernels.prepare(
-        rows, columns, *shape, transposes, trims and waits, waits
+        rows, columns, height, width, transposes, trims and waits, waits
     )
     if not in_range:
-        check_range((rows, columns), shape, name)
+        check_range((ends[1], ends[0]), shape, name)
         raise RuntimeError(f"{name} changed while it was being read")
     by_column = Csr(*tensors[4:]) if transposes else None
-    return Pattern(Csr(*tensors[:4]), by_column, has_loops, shape[1])
+    return Pattern(Csr(*tensors[:4]), by_column, has_loops, width)
 
 
 def _torch_pattern(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Pattern:

@@ -39,7 +39,7 @@ def row_dots(left: Tensor, right: Tensor) -> Tensor:
 
 def as_bias(bias: Tensor | None, x: Tensor) -> Tensor | None:
     """In the dtype in which a product of `x` adds it."""
-    return None if bias is None else bias.to(kernels.accumulation_dtype(x.dtype))
+    return None if bias is None else kernels.cast(bias, kernels.accumulation_dtype(x.dtype))
 
 
 def bias_gradient(grad: Tensor) -> Tensor:

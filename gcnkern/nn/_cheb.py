@@ -8,6 +8,7 @@ from torch import Tensor
 from gcnkern import _checks
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.torch_internals import member_of
 from gcnkern._graph import operators
 from gcnkern._graph.differentiable import rescale
 from gcnkern._graph.graph import Graph
@@ -102,7 +103,7 @@ def cheb_forward(
     batch: Tensor | None,
     lambda_max: Any,
 ) -> Tensor:
-    linears, bias = list(layer.lins), layer.bias
+    linears, bias = list(member_of(layer, "lins")), member_of(layer, "bias")
     x, weights = _features.read_features(layer, x, linears)
     graph, _ = read_graph(layer, x, edge_index, edge_weight, "scaled_laplacian")
 

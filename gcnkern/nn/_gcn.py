@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.torch_internals import member_of
 from gcnkern._graph import operators
 from gcnkern._graph.differentiable import LoopRule
 from gcnkern._graph.graph import Graph
@@ -87,7 +88,7 @@ class GCNConv(CachedConv):
 
 @takes_proxy
 def gcn_forward(edge_index: Any, layer: GCNConv, x: Tensor, edge_weight: Tensor | None) -> Tensor:
-    linear, bias = layer.lin, layer.bias
+    linear, bias = member_of(layer, "lin"), member_of(layer, "bias")
     x, weights = _features.read_features(layer, x, (linear,))
     caches = layer.cached and layer.normalize
     graph = layer._cached_for(x, edge_index, edge_weight) if caches else None

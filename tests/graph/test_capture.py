@@ -127,6 +127,7 @@ def test_the_tensors_own_device_is_asked_about_a_capture(monkeypatch):
         current.pop()
 
     monkeypatch.setattr(torch.cuda, "device", selected)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1].index)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1].index == 1)
     tensors = [SimpleNamespace(is_cuda=True, device=torch.device("cuda", i)) for i in range(2)]
     assert list(map(devices.is_capturing, tensors)) == [False, True]

@@ -56,6 +56,15 @@ def test_both_sides_are_sorted_stably(
         assert_sorted(pattern.by_column, ends[0], ends[1], shape[1])
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_an_edge_list_may_have_any_strides(device, dtype):
+    table = torch.randint(9, (20, 20), dtype=dtype).to(device)
+    sliced = table[3:5, 2:], table[::19, ::3], table[:, :2].t(), table[:2, 4:5]
+    for ends in (*sliced, table[1].expand(2, -1), table[:2, :1].expand(2, 7)):
+        columns, rows = ends.cpu()
+        assert_sorted(prepare(ends, (9, 9), "edges").by_row, rows, columns, 9)
+
+
 @pytest.mark.parametrize("index", [-1, 5, 2**31, 2**32 + 1, -(2**63), 2**63 - 1])
 def test_an_index_out_of_range_is_found_anywhere(device, index):
     for end, place, transposes in itertools.product((0, 1), (0, 69_999), (False, True)):
