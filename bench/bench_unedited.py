@@ -8,7 +8,7 @@ from torch import Tensor
 from bench import datasets
 from bench.case import Case, Pace, matches
 from bench.unedited import tasks
-from gcnkern.pyg import accelerate
+from gcnkern import accelerate
 
 # In a training loop each step follows another, which leaves the caches and the threads warm.
 _PACE = Pace(warm_below=0.1, once_above=float("inf"))

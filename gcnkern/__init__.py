@@ -1,6 +1,7 @@
 """Sparse matrix products and Chebyshev recurrences for graph convolutions in PyTorch."""
 
 from gcnkern import _saved_names, distributed, nn, reference, spectral  # noqa: F401
+from gcnkern._accelerate import accelerate, report
 from gcnkern._backend.selection import backend
 from gcnkern._coarsen import coarsen
 from gcnkern._dropout import dropout, relu_dropout
@@ -23,6 +24,7 @@ __all__ = [
     "GCNConv",
     "Graph",
     "SAGEConv",
+    "accelerate",
     "backend",
     "chebyshev_basis",
     "chebyshev_filter",
@@ -38,6 +40,7 @@ __all__ = [
     "read_graph",
     "reference",
     "relu_dropout",
+    "report",
     "scaled_laplacian",
     "sddmm",
     "spectral",

@@ -25,7 +25,7 @@ LEVELS = [
     "spectral",
     "nn",
 ]
-LEVELS += ["distributed", "pyg", "_cli"]
+LEVELS += ["distributed", "_scope", "_accelerate", "pyg", "_cli"]
 
 
 def test_imports_go_one_way():

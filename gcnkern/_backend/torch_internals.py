@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.nn.modules import module as _module
-from torch.utils import _pytree
+from torch.utils import _device, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -97,6 +97,40 @@ def saved_tensors_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def may_be_repeated() -> bool:
+    """Whether this may be either run of a checkpoint, of torch's two kinds or of a library's own.
+
+    The forward of an autograd.Function has forward mode off, even where it turns gradients on.
+    """
+    if not _C._is_fwd_grad_enabled():
+        return not torch.is_inference_mode_enabled()
+    return _C._current_graph_task_id() != -1 or saved_tensors_hooks() is not None
+
+
+push_mode = _C._push_on_torch_function_stack
+
+
+def pop_mode(kind: type) -> Any:
+    """Takes off the innermost function mode, if it is of this kind."""
+    depth = _C._len_torch_function_stack()
+    is_innermost = depth and type(_C._get_function_stack_at(depth - 1)) is kind
+    return _C._pop_torch_function_stack() if is_innermost else None
+
+
+def remove_mode(mode: Any) -> None:
+    """Wherever it is, since the code inside it may have left another on."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            push_mode(other)
+
+
+def has_other_modes() -> bool:
+    """A default device is one too, but it only looks at the functions that make tensors."""
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return bool(_C._len_torch_dispatch_stack() or set(map(type, modes)) - {_device.DeviceContext})
+
+
 def constant_when_compiled(function: Function) -> Function:
     """torch.compiler.assume_constant_result, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -161,6 +195,10 @@ def coo_parts(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix._indices(), matrix._values()
 
 
+def entries_of(matrix: Tensor) -> int:
+    return matrix._nnz()
+
+
 def child_of(module: torch.nn.Module, name: str) -> Any:
     """A submodule or None, without the slow path that reading it as an attribute takes."""
     return module._modules.get(name)
@@ -170,6 +208,11 @@ def member_of(module: torch.nn.Module, name: str) -> Any:
     """`getattr`, which reaches a parameter or submodule only after it has failed once."""
     members: Any = module._parameters if name in module._parameters else module._modules
     return members[name] if name in members else getattr(module, name)
+
+
+def attributes_of(module: torch.nn.Module) -> list[Any]:
+    """The plain ones and the buffers."""
+    return [*vars(module).values(), *module._buffers.values()]
 
 
 def has_hooks(module: Any) -> bool:

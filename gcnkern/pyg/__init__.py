@@ -9,8 +9,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-from gcnkern.pyg._accelerate import accelerate
+from gcnkern._accelerate import accelerate, report
 from gcnkern.pyg._layers import ChebConv, GCNConv, SAGEConv
-from gcnkern.pyg._report import report
 
 __all__ = ["ChebConv", "GCNConv", "SAGEConv", "accelerate", "report"]

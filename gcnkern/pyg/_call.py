@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._checks import INDEX_DTYPES
-
-ON_KERNELS = "on the kernels"
+from gcnkern._scope.mode import ON_KERNELS as ON_KERNELS
 
 
 class Call:

@@ -151,8 +151,7 @@ class Survey:
 @functools.cache
 def _released_source(code: CodeType, file: str, is_from_template: bool) -> str | None:
     """Without its docstring and layout. None unless `code` is what PyG's file compiles to."""
-    is_torchs = file in (torch.nn.modules.dropout.__file__, torch.nn.modules.linear.__file__)
-    if not (is_from_template or is_torchs or Path(file).is_relative_to(_PYG)):
+    if not (is_from_template or Path(file).is_relative_to(_PYG)):
         return None
     try:
         text = Path(file).read_text("utf-8")

@@ -42,8 +42,6 @@ STOOD_FOR: dict[str, tuple[tuple[str, ...], str]] = {
     "MaxAggregation": (_AGGREGATION, "914ca27a fe4965ca"),
     "MinAggregation": (_AGGREGATION, "bb969423 2f259b90"),
     "Linear": (("forward",), "ffb0693d"),
-    "torch Linear": (("forward",), "2e5b6742"),
-    "Dropout": (("forward",), "55a3ce40"),
     "gcn_norm": ((), "44713e91 809b8433"),
     "remove_self_loops": ((), "1f1aa8c5 86493e1e"),
     "softmax": ((), "97531bf1 a602c139"),

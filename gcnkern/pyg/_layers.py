@@ -1,17 +1,19 @@
 """PyG's GCNConv, ChebConv and SAGEConv, accelerated from the start."""
 
-import functools
+import sys
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
 from torch_geometric import nn as pyg
 from torch_geometric.nn.conv import gcn_conv
 from torch_geometric.utils import add_self_loops, remove_self_loops
 
+from gcnkern import _accelerate
 from gcnkern._graph.graph import matrix_of
 from gcnkern.pyg import _internals
-from gcnkern.pyg._redirected import convert_linears
-from gcnkern.pyg._subclass import Accelerated, register
+from gcnkern.pyg._call import last_outcomes
+from gcnkern.pyg._subclass import Accelerated, convert, register, subclass_of
 
 
 @register
@@ -57,13 +59,26 @@ class SAGEConv(pyg.SAGEConv, Accelerated):
 
     # propagate_type: (x: OptPairTensor)
 
-    @functools.wraps(pyg.SAGEConv.__init__, assigned=())  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        convert_linears(self)
+
+def accelerate_layer(layer: Any, dropout: bool) -> None:
+    if not parametrize.is_parametrized(layer):  # torch has given it a class that it relies on
+        convert(layer, subclass_of(type(layer)))
+    if dropout:
+        layer._own_dropout = True
+
+
+def outcomes_of(layer: Any) -> list[str]:
+    if not isinstance(layer, Accelerated):
+        if parametrize.is_parametrized(layer):
+            return ["it was parametrized before accelerate was called"]
+        return ["accelerate has not converted it"]
+    outcomes = last_outcomes.get(layer, ["it has not been called, or only compiled or scripted"])
+    return outcomes or ["it reached no gather or spmm of PyG's"]
 
 
 # Files of earlier releases hold these names. Under weights_only, torch knows only a class's home.
+_MOVED = {"_linear": pyg, "_accelerate": _accelerate, "_report": _accelerate}
+sys.modules.update({f"gcnkern.pyg.{name}": module for name, module in _MOVED.items()})
 torch.serialization.add_safe_globals(
     [(GCNConv, "gcnkern.pyg.GCNConv"), (ChebConv, "gcnkern.pyg.ChebConv")]
 )

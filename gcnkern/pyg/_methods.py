@@ -3,13 +3,14 @@
 import builtins
 import dis
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from gcnkern._backend.torch_internals import is_under_compile
+from gcnkern._scope.disguise import disguised
+from gcnkern._scope.mode import run_outside
 
 # Takes the layer's own bound method, the layer, and the call's arguments and keywords.
 Step = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -34,21 +35,6 @@ def put_in_front(kind: Any, name: str, eager: Step, compiled: Step | None = None
         return inherited(*args, **kwargs) if step is None else step(inherited, layer, args, kwargs)
 
     setattr(kind, name, disguised(method, getattr(super(kind, kind), name)))
-
-
-def disguised(method: Any, shown: Any) -> Any:
-    """A copy of `method` that TorchScript and `inspect` take for `shown`. It may use no global."""
-    # TorchScript reads the source of `__wrapped__`, but looks its names up in these globals.
-    names = getattr(shown, "__globals__", {})
-    if captured := _captured(shown):
-        names = {**names, **captured}
-    # torch.compile limits its variants of each code object, so no two methods share one.
-    own = FunctionType(method.__code__.replace(), names, closure=method.__closure__)
-    functools.update_wrapper(own, shown)
-    # inspect.getfullargspec does not follow `__wrapped__`.
-    vars(own).update(__signature__=inspect.signature(shown))
-    vars(own).update(made_for=(shown, getattr(shown, "__code__", None)))
-    return own
 
 
 def is_ours(function: Any) -> bool:
@@ -105,7 +91,7 @@ class _Substituting(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         value = self._names[name] if name in self._names else vars(builtins)[name]
         substitute = type(value) is FunctionType and _substitute(name, value)
-        return MethodType(substitute, value) if substitute else value
+        return functools.partial(run_outside, substitute, value) if substitute else value
 
 
 def _writes_globals(code: CodeType) -> bool:
@@ -116,13 +102,3 @@ def _writes_globals(code: CodeType) -> bool:
         or not {"globals", "eval", "exec"}.isdisjoint(code.co_names)
         or any(_writes_globals(part) for part in code.co_consts if isinstance(part, CodeType))
     )
-
-
-def _captured(function: Any) -> dict[str, Any]:
-    values = {}
-    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
-        try:
-            values[function.__code__.co_freevars[index]] = cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
-    return values

@@ -12,6 +12,7 @@ from torch_geometric import nn as pyg
 from gcnkern._backend.torch_internals import is_under_compile
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.proxy import GraphProxy
+from gcnkern._scope import mode
 from gcnkern.pyg import _fused, _internals, _lazy, _obstacles, _propagate, _substitutes
 from gcnkern.pyg._call import ON_KERNELS, note, run_as_call
 from gcnkern.pyg._methods import is_ours, names_substitutes, put_in_front, with_substitutes
@@ -94,9 +95,10 @@ def _update_methods(kind: Any) -> None:
         eager = eager if shortcut is None else partial(_by_shortcut, kind, shortcut)
         if name == "forward":
             compiles = shortcut in (_fused.gcn_conv, _fused.cheb_conv)
-            put_in_front(kind, name, partial(run_as_call, eager), eager if compiles else None)
+            whole = eager if compiles else partial(_in_scope, eager)
+            put_in_front(kind, name, partial(run_as_call, whole), eager if compiles else None)
         elif name == "aggregate" and kind is Accelerated:
-            put_in_front(kind, name, partial(_propagate.aggregate, kind))
+            put_in_front(kind, name, partial(mode.run_outside, _propagate.aggregate, kind))
         elif name == "edge_update" or (name == "message" and not _propagate.is_inert(method)):
             put_in_front(kind, name, partial(_confined, name == "message"))
         elif name == "message_and_aggregate" or (name != "__init__" and names_substitutes(method)):
@@ -105,6 +107,17 @@ def _update_methods(kind: Any) -> None:
 
 def _plain(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
     return method(*args, **kwargs)
+
+
+def _in_scope(step: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    """For a layer that is called by itself, and not by an accelerated model."""
+    x: Any = args[0] if args else None
+    if mode.thread.scope is not None or (
+        type(x) is torch.Tensor and x.numel() < mode.FEWEST_NUMBERS
+    ):
+        return step(method, layer, args, kwargs)
+    drops = "_own_dropout" in vars(layer)
+    return mode.run_inside(layer, drops, lambda *a, **k: step(method, layer, a, k), args, kwargs)
 
 
 def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
@@ -123,9 +136,10 @@ def _confined(may_stay_lazy: bool, method: Any, layer: Any, args: Any, kwargs: A
 
 
 def _by_shortcut(kind: type, shortcut: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    piece = kind.__name__
-    out = _obstacles.in_steps(piece, layer, kind) or shortcut(layer, *args, **kwargs)
-    is_eager, is_done = not is_under_compile(), isinstance(out, torch.Tensor)
+    is_eager = not is_under_compile()
+    attempt = partial(mode.run_outside, shortcut) if is_eager else shortcut
+    out = _obstacles.in_steps(kind.__name__, layer, kind) or attempt(layer, *args, **kwargs)
+    is_done = isinstance(out, torch.Tensor)
     # A subclass with steps of its own is not expected to take the shortcut.
     if is_eager and (is_done or (out and type(layer) is kind)):
         note(ON_KERNELS if is_done else out, layer)

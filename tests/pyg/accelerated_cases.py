@@ -21,7 +21,8 @@ def features(*shape, device="cpu", dtype=torch.float64):
 
 def verdicts(model):
     """The report's "yes", "partly" or "no" for each layer."""
-    return [line.split()[2] for line in report(model).splitlines()[1:]]
+    rows = [line.split() for line in report(model).splitlines()[1:]]
+    return [row[2] for row in rows if row[1] != "function"]
 
 
 def compare(reference, call, inputs=()):

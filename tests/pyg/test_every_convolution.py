@@ -130,11 +130,10 @@ def test_on_an_edge_list(device, name):
 
 
 @pytest.mark.filterwarnings("error")
-def test_wl_conv_has_nothing_to_convert(device):
+def test_wl_conv_is_no_message_passing_layer(device):
     from gcnkern.pyg import accelerate
 
-    with pytest.warns(UserWarning, match="nothing to convert in WLConv"):
-        assert type(accelerate(pyg.WLConv())) is pyg.WLConv
+    assert type(accelerate(pyg.WLConv())) is pyg.WLConv
 
 
 FUSED = [

@@ -1,4 +1,4 @@
-"""Dropout and Linear modules keep their exact type, and run on our kernels all the same."""
+"""A model and its Dropout modules keep their type, and can be copied and changed as before."""
 
 import copy
 import functools
@@ -11,23 +11,14 @@ from unittest import mock
 import pytest
 import torch
 from layer_cases import assert_close
+from scope_cases import Net, seeded, verdicts
 from torch.nn.utils import parametrize
 
-pytest.importorskip("torch_geometric")
-
-from torch_geometric import nn as pyg
-
 import gcnkern
-from gcnkern._ops import dense
-from gcnkern.pyg import accelerate
+from gcnkern import accelerate
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Sparse")
 X = torch.linspace(-1, 1, 2**17).view(-1, 64)
-
-
-def seeded(function, *args):
-    torch.manual_seed(1)
-    return function(*args)
 
 
 def saved_and_loaded(module):
@@ -59,20 +50,14 @@ def dropout():
 
 @pytest.fixture
 def linear():
-    return accelerate(pyg.SAGEConv(64, 8)).lin_l
-
-
-@pytest.fixture
-def products():
-    with mock.patch.object(dense, "linear", wraps=dense.linear) as counted:
-        yield counted
+    return accelerate(torch.nn.Linear(64, 8))
 
 
 def test_dropout_is_converted_on_request():
     class Mine(torch.nn.Dropout):
         pass
 
-    model = torch.nn.Sequential(torch.nn.Dropout(0.3, inplace=True), Mine(0.3), pyg.LGConv())
+    model = torch.nn.Sequential(torch.nn.Dropout(0.3, inplace=True), Mine(0.3))
     theirs, ours = seeded(torch.nn.Dropout(0.3), X), seeded(gcnkern.dropout, X, 0.3)
     assert torch.equal(seeded(accelerate(model)[0], X.clone()), theirs)
     accelerate(model, dropout=True)
@@ -90,19 +75,16 @@ def test_a_copy_of_dropout_has_its_own_mode(dropout, duplicate):
 
 
 @pytest.mark.parametrize("duplicate", COPIES)
-def test_a_copy_of_linear_has_its_own_weights(linear, products, duplicate):
+def test_a_copy_of_linear_has_its_own_weights(linear, duplicate):
     twin = duplicate(linear)
     twin._parameters = dict(twin._parameters)  # which a shallow copy shares
     twin.weight = torch.nn.Parameter(2 * linear.weight.detach())
     for module in (twin, linear):
-        assert type(module) is pyg.Linear
+        assert type(module) is torch.nn.Linear
         assert_close(module(X), X @ module.weight.t() + module.bias)
-    # PyG 2.6 builds a new Linear for a deep copy.
-    is_rebuilt = duplicate is copy.deepcopy and hasattr(linear, "__deepcopy__")
-    assert products.call_count == 2 - is_rebuilt
+        assert "F.linear" in verdicts(module)
 
 
-@pytest.mark.skipif(hasattr(pyg.Linear, "__deepcopy__"), reason="PyG 2.6 cannot copy one")
 def test_a_parametrized_linear_and_its_copy(linear):
     parametrize.register_parametrization(linear, "weight", torch.nn.Tanh())
     twin = copy.deepcopy(linear)
@@ -111,22 +93,26 @@ def test_a_parametrized_linear_and_its_copy(linear):
         assert_close(module(X), X @ module.weight.t() + module.bias)
 
 
-@pytest.mark.parametrize("duplicate", COPIES)
-def test_torchs_linear_inside_a_layer(products, duplicate):
-    model = torch.nn.ModuleList([pyg.GINConv(torch.nn.Linear(64, 8)), torch.nn.Linear(64, 8)])
-    inside, outside = duplicate(accelerate(model)[0].nn), model[1]
-    for module in (inside, outside):
-        assert type(module) is torch.nn.Linear
-        assert_close(module(X), X @ module.weight.t() + module.bias)
-    with mock.patch.object(torch.nn.Linear, "forward", lambda self, x: x):
-        assert inside(X) is X
-    assert products.call_count == 1
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_of_a_model_has_its_own_methods_and_dropout(duplicate):
+    net, x = accelerate(Net(), dropout=True), X[:600]
+    twin, block = duplicate((net, net.block))
+    expected = seeded(net.block, x)
+    torch.nn.init.zeros_(net.first.weight)
+    assert torch.equal(seeded(twin.block, x), expected) and torch.equal(seeded(block, x), expected)
+    assert type(twin) is Net and verdicts(twin)["F.dropout"] == "yes"
+    assert list(twin.state_dict()) == list(Net().state_dict())
+
+
+def test_a_pickled_model_from_fx():
+    model = accelerate(torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Linear(64, 8))))
+    assert torch.equal(saved_and_loaded(model)(X), model(X))
 
 
 def test_a_dropped_model_is_freed_at_once():
     gc.disable()
     try:
-        weight = weakref.ref(accelerate(pyg.SAGEConv(2, 2)).lin_l.weight)
+        weight = weakref.ref(accelerate(Net()).first.weight)
         assert weight() is None
     finally:
         gc.enable()
@@ -173,11 +159,6 @@ def test_changes_take_effect_and_can_be_undone(request, name, change):
     with changes[change]():
         assert torch.equal(module(X), -X)
     assert torch.equal(seeded(module, X), before)
-
-
-def test_a_layer_that_calls_forward_itself(products):
-    accelerate(pyg.TAGConv(64, 8, K=2))(X, torch.zeros(2, 1, dtype=torch.long))
-    assert products.call_count == 3
 
 
 def negated(forward, x):

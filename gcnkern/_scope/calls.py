@@ -1,0 +1,158 @@
+"""What runs in place of each of torch's functions.
+
+A handler takes the function's arguments. It gives the result, or the reason why torch must compute
+it, or None for a call that is not of our kind. torch raises every error itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gcnkern._backend import devices, selection
+from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.torch_internals import entries_of
+from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
+from gcnkern._dropout import dropout
+from gcnkern._graph import reuse
+from gcnkern._ops import dense, pooling, products
+
+# Below these, the Python around a kernel costs more than the kernel saves.
+FEWEST_PRODUCTS = 2**12  # entries times features
+FEWEST_POOLED = 2**16
+FEWEST_DROPPED = 2**11
+
+_SMALL = "too small to gain"
+_LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
+
+
+def _is_dense(x: Any) -> bool:
+    return type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_nested
+
+
+def _obstacle(x: Tensor) -> str | None:
+    if x.dtype not in FLOAT_DTYPES:
+        return f"the features are {x.dtype}"
+    if not devices.has_values(x):
+        return "it ran under a tracer, torch.func, a dispatch mode or CUDA graph capture"
+    return None if selection.is_native(x) else f"there are no native kernels for {x.device}"
+
+
+def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
+    if not (_is_dense(weight) and weight.dim() == 2 and (bias is None or _is_dense(bias))):
+        return None
+    if not _is_dense(input):
+        out = _product(input, weight.t())
+        return out + bias.to(out.dtype) if type(out) is Tensor and bias is not None else out
+    if input.dim() < 2 or (input.shape[-1], input.device) != (weight.shape[1], weight.device):
+        return None
+    if not (dense.is_faster(input, weight) and (bias is None or dense.is_plain_bias(bias, weight))):
+        return "torch's is as fast at this size, dtype or device"
+    return dense.own_linear(input, weight, bias, 0, 0)
+
+
+def _matmul(input: Any, other: Any = None, **options: Any) -> Any:
+    if options or not (type(input) in PLAIN_TENSORS and type(other) in PLAIN_TENSORS):
+        return None
+    if other.is_nested or other.dim() != 2:
+        return None
+    if other.layout is torch.strided:
+        return _linear(input, other.t()) if _is_dense(input) else _product(input, other)
+    out = _product(other, input.t(), True) if _is_dense(input) and input.dim() == 2 else None
+    return out.t().contiguous() if type(out) is Tensor else out
+
+
+def _mm(input: Any, mat2: Any = None, *rest: Any, **options: Any) -> Any:
+    is_matrix = type(input) in PLAIN_TENSORS and input.dim() == 2
+    return _matmul(input, mat2) if is_matrix and not (rest or options) else None
+
+
+def _sparse_mm(sparse: Any, dense: Any, *rest: Any, **options: Any) -> Any:
+    if rest or options:
+        return "it has a `reduce` argument"
+    return _product(sparse, dense, may_learn=True) if _is_dense(dense) else None
+
+
+def _product(matrix: Any, x: Tensor, transposes: bool = False, may_learn: bool = False) -> Any:
+    if type(matrix) not in PLAIN_TENSORS or matrix.layout not in _LAYOUTS:
+        return None
+    if (matrix.dim(), matrix.dense_dim(), x.dim()) != (2, 0, 2) or matrix.device != x.device:
+        return None
+    dtype = x.dtype
+    if dense.is_autocasting(x) and {matrix.dtype, dtype} <= set(FLOAT_DTYPES) - {torch.float64}:
+        dtype = torch.get_autocast_dtype(x.device.type)
+    elif matrix.dtype is not dtype:
+        return None
+    if matrix.shape[not transposes] != x.shape[0]:
+        return None
+    may_learn = may_learn and matrix.layout is torch.sparse_coo and matrix.is_coalesced()
+    if matrix.requires_grad and torch.is_grad_enabled() and not may_learn:
+        return "the matrix learns, and torch gives its gradient in another form"
+    if entries_of(matrix) * x.shape[1] < FEWEST_PRODUCTS:
+        return _SMALL
+    if reason := _obstacle(x):
+        return reason
+    try:
+        operator = reuse.of_sparse(matrix, "the matrix").operator_in(accumulation_dtype(x.dtype))
+    except (IndexError, ValueError) as error:
+        return str(error)
+    return products.spmm(operator.t() if transposes else operator, x).to(dtype)
+
+
+def _scatter_add(target: Any, dim: Any, index: Any, src: Any) -> Any:
+    return _pool(target, dim, index, src, "sum")
+
+
+def _scatter_reduce(
+    target: Any, dim: Any, index: Any, src: Any, reduce: Any, *, include_self: Any = True
+) -> Any:
+    is_extreme = reduce in ("amax", "amin") and not include_self
+    return _pool(target, dim, index, src, reduce[1:]) if is_extreme else None
+
+
+def _pool(target: Any, dim: Any, index: Any, x: Any, reduction: str) -> Any:
+    """PyG's pools scatter whole rows, by an index that is expanded along the features."""
+    if not (_is_dense(x) and _is_dense(index) and _is_dense(target)) or x.dim() != 2:
+        return None
+    is_by_rows = dim in (0, -2) and index.shape == x.shape and index.stride(1) == 0
+    fits = (target.shape[1:], target.dtype, target.device) == (x.shape[1:], x.dtype, x.device)
+    if not (is_by_rows and fits and index.dtype in INDEX_DTYPES and index.device == x.device):
+        return None
+    if reason := _SMALL if x.numel() < FEWEST_POOLED else _obstacle(x):
+        return reason
+    if reduction != "sum" and target.requires_grad:
+        return "the tensor that it writes to needs a gradient"
+    try:
+        operator = pooling.operator_of(index[:, 0], target.shape[0], x.dtype)
+    except IndexError as error:
+        return str(error)
+    if reduction == "sum":
+        return target.add_(products.spmm(operator, x))
+    return target.copy_(pooling.extremum(operator, x, target.clone(), reduction == "min"))
+
+
+def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    if type(input) not in PLAIN_TENSORS or type(p) is not float or not (training and 0 < p < 1):
+        return None
+    # torch's result has the strides of its input, on which a later view may rely.
+    if not (_is_dense(input) and input.is_contiguous() and devices.is_host(input)):
+        return "the features are not a contiguous tensor on the CPU"
+    reason = _SMALL if input.numel() < FEWEST_DROPPED else _obstacle(input)
+    return reason or dropout(input, p, True, inplace)
+
+
+Handlers = dict[Any, tuple[str, Callable[..., Any]]]  # with the name that `report` shows
+
+HANDLERS: Handlers = {
+    functional.linear: ("F.linear", _linear),
+    torch.sparse.mm: ("torch.sparse.mm", _sparse_mm),
+    torch.mm: ("torch.mm", _mm),
+    Tensor.mm: ("torch.mm", _mm),
+    torch.matmul: ("torch.matmul", _matmul),
+    Tensor.matmul: ("torch.matmul", _matmul),
+    Tensor.scatter_add_: ("scatter_add_", _scatter_add),
+    Tensor.scatter_reduce_: ("scatter_reduce_", _scatter_reduce),
+}
+WITH_DROPOUT: Handlers = HANDLERS | {functional.dropout: ("F.dropout", _dropout)}
