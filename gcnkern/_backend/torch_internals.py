@@ -204,10 +204,14 @@ def child_of(module: torch.nn.Module, name: str) -> Any:
     return module._modules.get(name)
 
 
-def member_of(module: torch.nn.Module, name: str) -> Any:
+def member_of(module: Any, name: str) -> Any:
     """`getattr`, which reaches a parameter or submodule only after it has failed once."""
-    members: Any = module._parameters if name in module._parameters else module._modules
-    return members[name] if name in members else getattr(module, name)
+    if name not in module.__dict__:
+        if name in module._parameters:
+            return module._parameters[name]
+        if name in module._modules:
+            return module._modules[name]
+    return getattr(module, name)
 
 
 def attributes_of(module: torch.nn.Module) -> list[Any]:
