@@ -6,7 +6,7 @@ import pytest
 from torch import Tensor
 
 from bench import datasets
-from bench.case import Case, Pace, matches
+from bench.case import Case, Pace
 from bench.unedited import tasks
 from gcnkern import accelerate
 
@@ -18,17 +18,14 @@ _PACE = Pace(warm_below=0.1, once_above=float("inf"))
 @pytest.mark.parametrize("size", ["whole", "tiny"])
 def bench_unedited(case: Case, size: str, name: str) -> None:
     recipe = tasks.RECIPES[name]
-    plain, examples = recipe.task(case.device, size == "tiny")
-    # A rounding error can flip a ReLU, which the gradients feel.
-    check = matches(tasks.gradients(plain, examples[0]).cpu().double().numpy(), 1e-3)
-    check(tasks.gradients(accelerate(copy.deepcopy(plain)), examples[0]))
-
+    plain, examples = task = recipe.task(case.device, size == "tiny")
+    tasks.check_accelerated(task)
     ours = tasks.steps(accelerate(copy.deepcopy(plain), dropout=True), examples)
     peers = {"plain": tasks.steps(plain, examples)}
     work = "unedited model" if size == "whole" else "unedited model, tiny input"
     case.race(work, ours, peers, _check_loss, pace=_PACE)
     facts = datasets.describe(recipe.data)
-    case.note(**facts | {"graph": f"{facts['graph']}, {name}"})
+    case.note(graph=f"{facts['graph']}, {name}", real=facts["real"], steps=len(examples))
 
 
 def _check_loss(loss: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ WIDTHS = (16, 32, 64, 128, 256)
 FEW_WIDTHS = (16, 64, 256)
 ODD_WIDTHS = (7, 41, 47)  # the classes of Cora, Reddit and ogbn-products
 _GRID: dict[str, Source] = {"grid_28": partial(graphs.grid, 28)}
+_ANY: Source = partial(graphs.grid, 2)
 
 
 class Kind(NamedTuple):
@@ -66,6 +68,7 @@ def benchmark(device: torch.device) -> list[Case]:
     large = problems.large_graphs(device)
     cases = [
         *first_table(device),
+        *_unedited_models(device),
         *_cases([*products, *layers, *steps], problems.ordinary_graphs(device), device),
         *_cases(products, large, device),
         *_cases(layers, large, device),  # PyG's per-edge buffers make these the slowest
@@ -115,6 +118,17 @@ def _accelerated(widths: tuple[int, ...]) -> list[Kind]:
     for name in attention.WITH_EDGE_FEATURES:
         kinds.append(Kind(name, partial(attention.with_edge_features, name), (64,)))
     return kinds if attention.HAS_PYG else []
+
+
+def _unedited_models(device: torch.device) -> list[Case]:
+    """A model stands in the graph's place, and has no one width. A rehearsal takes two."""
+    if not attention.HAS_PYG:
+        return []
+    unedited = import_module("bench.gpu.unedited")
+    return [
+        Case(Kind("unedited model", partial(unedited.training_steps, name), ()), name, _ANY, 0)
+        for name in (unedited.NAMES[-2:] if device.type == "cpu" else unedited.NAMES)
+    ]
 
 
 def _cases(kinds: Iterable[Kind], sources: dict[str, Source], device: torch.device) -> list[Case]:

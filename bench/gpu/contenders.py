@@ -19,6 +19,7 @@ class Contest(NamedTuple):
     # Built one at a time, to save memory. A name's first word is the baseline that it counts for.
     rivals: dict[str, Callable[[], Work]]
     with_host: bool = False
+    repeats: bool = True  # training does not, so it compares its results beforehand
 
 
 class _RehearsedProduct:

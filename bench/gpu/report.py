@@ -24,6 +24,7 @@ TARGETS = {
     ("TransformerConv", "PyG"): "4×",
     ("GINEConv", "PyG"): "2×",
     ("continuous filter", "PyG"): "2×",
+    ("unedited model", "plain"): "3×, none under 1.15×",
 }
 _LISTED_FAILURES = 10  # for each stage
 
@@ -93,12 +94,16 @@ def _ratio(before: Any, after: Any) -> float | None:
 
 
 def _summary(cases: list[tuple[float | None, Record]]) -> tuple[str, str, str, str]:
-    timed = sorted((ratio, f"{r['graph']}, {r['width']}") for ratio, r in cases if ratio)
+    timed = sorted((ratio, _title(r)) for ratio, r in cases if ratio)
     count = f"{len(timed)} of {len(cases)}"
     if not timed:
         return count, "", "", ""
     worst, best = (f"{ratio:.2f}× ({case})" for ratio, case in (timed[0], timed[-1]))
     return count, f"{geometric_mean(ratio for ratio, _ in timed):.2f}×", worst, best
+
+
+def _title(record: Record) -> str:
+    return f"{record['graph']}, {record['width']}" if record["width"] else str(record["graph"])
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

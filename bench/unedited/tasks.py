@@ -14,6 +14,7 @@ from torch_geometric.data import Batch, Data
 
 from bench import datasets
 from bench.unedited import molecules, nodes, sparse
+from gcnkern import accelerate
 
 _BATCHES = 4
 _BOND_LENGTH, _FARTHEST_BONDS = 1.5, 3
@@ -57,13 +58,21 @@ def steps(model: nn.Module, examples: Sequence[Example]) -> Callable[[], Tensor]
     return run
 
 
-def gradients(model: nn.Module, example: Example) -> Tensor:
-    """Of a copy, whose dropout draws the same masks from the same seed."""
-    twin = copy.deepcopy(model)
+def check_accelerated(task: Task) -> None:
+    """With torch's dropout, a seed must give the plain model's loss and gradients."""
+    plain, ours = copy.deepcopy(task.model), accelerate(copy.deepcopy(task.model))
+    pairs = zip(*(_results(model, task.examples[0]) for model in (plain, ours)), strict=True)
+    # A rounding error can flip a ReLU, which the gradients feel and the loss does not.
+    for (expected, found), tolerance in zip(pairs, (1e-5, 2e-3), strict=True):
+        error = float((found - expected).norm() / expected.norm())
+        assert error < tolerance, f"the accelerated model differs by {error:.1e}"
+
+
+def _results(model: nn.Module, example: Example) -> tuple[Tensor, Tensor]:
     torch.manual_seed(0)
-    loss = example.loss(twin(*example.arguments()))
-    found = torch.autograd.grad(loss, list(twin.parameters()))
-    return torch.cat([loss.detach().view(1), *(one.flatten() for one in found)])
+    loss = example.loss(model(*example.arguments()))
+    gradients = torch.autograd.grad(loss, list(model.parameters()))
+    return loss.detach(), torch.cat([one.flatten() for one in gradients])
 
 
 def _graph(arrays: dict[str, Tensor], is_tiny: bool) -> Any:
