@@ -13,7 +13,7 @@ SANITIZED := build/sanitized
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 SANITIZED_TESTS := tests/ops/test_kernels.py tests/ops/test_dense_product.py \
 	tests/ops/test_preparation.py tests/ops/test_convolution.py tests/ops/test_attention_blocks.py \
-	tests/functions/test_validation.py tests/saved/test_serialization.py
+	tests/ops/test_batch_norm.py tests/functions/test_validation.py tests/saved/test_serialization.py
 # Python itself is not instrumented, so ASan is preloaded, with libstdc++ for it to find the
 # exception machinery. The leak check is off because Python and torch leave memory allocated at exit.
 # An abort has pytest print the test's traceback.

@@ -9,7 +9,7 @@ from tooling_cases import WIDTH, make_edges
 import gcnkern
 from gcnkern import ChebConv, Graph, SAGEConv, polynomial_filter, spmm
 from gcnkern._graph.graph import matrix_of
-from gcnkern._ops import attention
+from gcnkern._ops import attention, batch_norm
 
 
 class Sample(NamedTuple):
@@ -20,6 +20,7 @@ class Sample(NamedTuple):
     nodes: int = 11
     cpu_float32: bool = False  # its kernels serve nothing else
     is_random: bool = False
+    is_compiled: bool = True  # or else a compiler is left to fuse torch's ops
 
 
 def numbers(*shape):
@@ -80,6 +81,14 @@ def dropped(function, **options):
     return lambda graph, x, _: function(x * 1, 0.3, **options)
 
 
+def standardized(graph, x, affine):
+    weight, bias = affine.unbind()
+    if batch_norm.suits(x, None, None, weight, bias, True, 0.1, 1e-5):
+        return batch_norm.batch_norm(x, None, None, weight, bias, True, 0.1, 1e-5)
+    # torch's own has wrong second derivatives in forward mode.
+    return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt() * weight + bias
+
+
 SAMPLES = {
     "sum": Sample(reduced("sum"), "csr_spmm csr_sddmm", True),
     "mean": Sample(reduced("mean"), "csr_spmm csr_sddmm", True),
@@ -118,6 +127,13 @@ SAMPLES = {
         part=lambda: SAGEConv(WIDTH, WIDTH),
         nodes=520,
         cpu_float32=True,
+    ),
+    "batch_norm": Sample(
+        standardized,
+        "batch_moments standardize standardize_backward",
+        part=numbers(2, WIDTH),
+        cpu_float32=True,
+        is_compiled=False,
     ),
     "dropout": Sample(dropped(gcnkern.dropout, inplace=True), "keyed_dropout", is_random=True),
     "relu_dropout": Sample(dropped(gcnkern.relu_dropout), "keyed_dropout", is_random=True),

@@ -12,7 +12,13 @@ from gcnkern import ChebConv, GCNConv, Graph
 QUICK_INDUCTOR = {"cpp.simdlen": 1, "cpp.vec_isa_ok": False, "compile_threads": 1}
 
 WIDTH = 4
-NATIVE = "gcnkern::csr_", "gcnkern::dense_", "gcnkern::keyed_"
+NATIVE = (
+    "gcnkern::csr_",
+    "gcnkern::dense_",
+    "gcnkern::keyed_",
+    "gcnkern::batch_",
+    "gcnkern::standardize",
+)
 
 # How the graph reaches the model, then what its weights are.
 FORMS = [

@@ -1,6 +1,7 @@
 // Registers the CPU engine with torch, on torch's own thread pool, and the ops that only it has.
 #include "common/ops.h"
 #include "common/preparation_ops.h"
+#include "cpu/batch_norm.h"
 #include "cpu/convolution.h"
 #include "cpu/dropout.h"
 #include "cpu/engine.h"
@@ -76,60 +77,162 @@ void keyed_dropout_(Tensor x, Tensor key, double p) {
   run_dropout(args.backend.pool, dropout);
 }
 
-Stack like(const Stack& stack, int64_t rows, void* data) {
-  return Stack::packed(static_cast<float*>(data), stack.count(), rows, stack.width);
+Dtype single_or_bfloat16(const Tensor& tensor, const char* name) {
+  const ScalarType type = tensor.scalar_type();
+  STD_TORCH_CHECK(type == ScalarType::Float || type == ScalarType::BFloat16, "gcnkern: ", name,
+                  " must be Float or BFloat16, got ", type);
+  return feature_dtype(tensor);
 }
 
-// Leaves y's data unset, and gives its shape. Zero terms stand for no dimension of terms.
-Linear linear_of(Call& args, const Tensor& x, const Tensor& weight, int64_t x_terms,
-                 int64_t y_terms, Shape& y_shape) {
+Batch batch_of(Call& args, const Tensor& x) {
+  STD_TORCH_CHECK(x.dim() == 2 && x.numel() > 0, "gcnkern: x must be a non-empty matrix");
+  return {single_or_bfloat16(x, "x"), x.size(0), x.size(1),
+          args.contiguous(x, "x", x.scalar_type())};
+}
+
+const float* per_feature(Call& args, const OptionalTensor& tensor, const char* name, int64_t size) {
+  return static_cast<const float*>(args.weights(tensor, name, size));
+}
+
+BatchNorm norm_of(Call& args, int64_t width, const Tensor& mean, const Tensor& variance,
+                  const OptionalTensor& weight, const OptionalTensor& bias, double eps) {
+  return {per_feature(args, mean, "mean", width), per_feature(args, variance, "variance", width),
+          per_feature(args, weight, "weight", width), per_feature(args, bias, "bias", width), eps};
+}
+
+std::tuple<Tensor, Tensor> moments(Tensor x, OptionalTensor running_mean,
+                                   OptionalTensor running_variance, double momentum) {
+  Call args(x);
+  const Batch batch = batch_of(args, x);
+  const auto updated = [&](const OptionalTensor& average) -> float* {
+    if (!per_feature(args, average, "a running moment", batch.width)) return nullptr;
+    STD_TORCH_CHECK(average->is_contiguous(), "gcnkern: a running moment must be contiguous");
+    return written(*average);
+  };
+  Tensor mean = args.empty({batch.width}, ScalarType::Float);
+  Tensor variance = args.empty({batch.width}, ScalarType::Float);
+  batch_moments(args.backend.pool, batch, written(mean), written(variance),
+                {updated(running_mean), updated(running_variance), momentum});
+  return {mean, variance};
+}
+
+Tensor standardize(Tensor x, Tensor mean, Tensor variance, OptionalTensor weight,
+                   OptionalTensor bias, double eps) {
+  Call args(x);
+  const Batch batch = batch_of(args, x);
+  const BatchNorm norm = norm_of(args, batch.width, mean, variance, weight, bias, eps);
+  Tensor y = args.empty(shape_of(x));
+  batch_norm_forward(args.backend.pool, batch, norm, y.mutable_data_ptr());
+  return y;
+}
+
+// The gradients of x, weight and bias. The first is empty unless it is wanted.
+std::tuple<Tensor, Tensor, Tensor> standardize_backward(Tensor grad, Tensor x, Tensor mean,
+                                                        Tensor variance, OptionalTensor weight,
+                                                        double eps, bool training, bool to_x) {
+  Call args(x);
+  Batch batch = batch_of(args, x);
+  STD_TORCH_CHECK(shape_of(grad) == shape_of(x), "gcnkern: grad has the wrong shape");
+  batch.grad = args.contiguous(grad, "grad", x.scalar_type());
+  const BatchNorm norm = norm_of(args, batch.width, mean, variance, weight, std::nullopt, eps);
+  std::tuple results{args.empty(to_x ? shape_of(x) : Shape{0}),
+                     args.empty({batch.width}, ScalarType::Float),
+                     args.empty({batch.width}, ScalarType::Float)};
+  const auto& [x_gradient, weight_gradient, bias_gradient] = results;
+  batch_norm_backward(args.backend.pool, batch, norm, training,
+                      {to_x ? x_gradient.mutable_data_ptr() : nullptr, written(weight_gradient),
+                       written(bias_gradient)});
+  return results;
+}
+
+Stack like(const Stack& stack, int64_t rows, const void* data, Dtype dtype) {
+  STD_TORCH_CHECK(dtype == Dtype::kFloat32 || stack.count() == 1,
+                  "gcnkern: a stack of terms must be Float");
+  Stack result =
+      Stack::packed(static_cast<float*>(const_cast<void*>(data)), stack.count(), rows, stack.width);
+  result.dtype = dtype;
+  return result;
+}
+
+// Sets only the sizes, and gives y's shape. Zero terms stand for no dimension of terms.
+Linear linear_of(const Tensor& x, const Tensor& weight, int64_t x_terms, int64_t y_terms,
+                 bool transposed, Shape& y_shape) {
   y_shape = shape_of(x);
   STD_TORCH_CHECK(
       x.dim() >= 2 && x.numel() > 0 && x_terms >= 0 && (x_terms == 0 || y_shape[0] == x_terms),
       "gcnkern: x must be a non-empty stack of ", x_terms, " terms");
-  const int64_t in_terms = std::max<int64_t>(x_terms, 1),
-                rows = x.numel() / in_terms / y_shape.back();
-  const Stack in = Stack::packed(floats(args, x, "x"), in_terms, rows, y_shape.back());
+  const Stack in{std::vector<float*>(std::max<int64_t>(x_terms, 1)), y_shape.back()};
   const int64_t terms = std::max<int64_t>(y_terms, 1);
   STD_TORCH_CHECK(weight.dim() == 2 && weight.numel() > 0 && y_terms >= 0 &&
-                      weight.size(0) % terms == 0 && weight.size(1) == in.joined_width(),
+                      weight.size(transposed) % terms == 0 &&
+                      weight.size(!transposed) == in.joined_width(),
                   "gcnkern: weight must be a matrix of ", terms, " terms and ", in.joined_width(),
-                  " columns");
-  const Stack out{std::vector<float*>(terms), weight.size(0) / terms};
+                  transposed ? " rows" : " columns");
+  const Stack out{std::vector<float*>(terms), weight.size(transposed) / terms};
   if (x_terms > 0) y_shape.erase(y_shape.begin());
   if (y_terms > 0) y_shape.insert(y_shape.begin(), y_terms);
   y_shape.back() = out.width;
-  return {rows, in, out, Pieces<const float>::of_matrix(floats(args, weight, "weight"), in, out)};
+  return {x.numel() / in.joined_width(), in, out, {}};
 }
 
-Tensor dense_forward(Tensor x, Tensor weight, OptionalTensor bias, int64_t x_terms,
-                     int64_t y_terms) {
+// Only a product that rounds takes bfloat16.
+void read_x(Call& args, Linear& linear, const Tensor& x, bool rounds) {
+  const Dtype dtype = rounds ? single_or_bfloat16(x, "x") : Dtype::kFloat32;
+  const void* data = args.contiguous(x, "x", rounds ? x.scalar_type() : ScalarType::Float);
+  linear.x = like(linear.x, linear.rows, data, dtype);
+}
+
+void read_weight(Call& args, Linear& linear, const Tensor& weight, bool transposed) {
+  const float* data = floats(args, weight, "weight");
+  linear.weight = Pieces<const float>::of_matrix(data, linear.x, linear.y, transposed);
+}
+
+bool dense_outruns_blas(Tensor x, int64_t outputs) {
+  STD_TORCH_CHECK(x.dim() >= 2 && x.numel() > 0, "gcnkern: x must be non-empty rows");
+  const int64_t inputs = x.size(x.dim() - 1);
+  Linear linear{x.numel() / inputs, {{nullptr}, inputs}, {{nullptr}, outputs}, {}};
+  Call args(x);
+  if (!x.is_contiguous()) return false;
+  read_x(args, linear, x, false);
+  return outruns_blas(linear);
+}
+
+Tensor dense_forward(Tensor x, Tensor weight, OptionalTensor bias, int64_t x_terms, int64_t y_terms,
+                     bool transposed, bool rounds) {
   Call args(x);
   Shape shape;
-  Linear linear = linear_of(args, x, weight, x_terms, y_terms, shape);
-  Tensor y = args.empty(shape);
-  linear.y = like(linear.y, linear.rows, y.mutable_data_ptr());
-  const void* shift = args.weights(bias, "bias", linear.y.joined_width());
-  linear_forward(args.backend.pool, linear, static_cast<const float*>(shift), args);
+  Linear linear = linear_of(x, weight, x_terms, y_terms, transposed, shape);
+  read_x(args, linear, x, rounds);
+  read_weight(args, linear, weight, transposed);
+  Tensor y = args.empty(shape, rounds ? ScalarType::BFloat16 : ScalarType::Float);
+  linear.y = like(linear.y, linear.rows, y.mutable_data_ptr(), feature_dtype(y));
+  const float* shift = per_feature(args, bias, "bias", linear.y.joined_width());
+  linear_forward(args.backend.pool, linear, shift, args);
   return y;
 }
 
-// The gradients of x, weight and bias. One that is not wanted comes back empty.
+// The gradients of x, weight and bias. One that is not wanted comes back empty. The product
+// rounds if `grad` is in bfloat16.
 std::tuple<Tensor, Tensor, Tensor> dense_backward(Tensor grad, Tensor x, Tensor weight,
-                                                  int64_t x_terms, int64_t y_terms, bool to_x,
-                                                  bool to_weight, bool to_bias) {
+                                                  int64_t x_terms, int64_t y_terms, bool transposed,
+                                                  bool to_x, bool to_weight, bool to_bias) {
   Call args(x);
   Shape shape;
-  Linear linear = linear_of(args, x, weight, x_terms, y_terms, shape);
+  Linear linear = linear_of(x, weight, x_terms, y_terms, transposed, shape);
   STD_TORCH_CHECK(shape_of(grad) == shape, "gcnkern: grad has the wrong shape");
-  linear.y = like(linear.y, linear.rows, floats(args, grad, "grad"));
+  const Dtype dtype = single_or_bfloat16(grad, "grad");
+  linear.y = like(linear.y, linear.rows, args.contiguous(grad, "grad", grad.scalar_type()), dtype);
+  read_x(args, linear, x, dtype == Dtype::kBFloat16);
+  if (to_x) read_weight(args, linear, weight, transposed);
   std::tuple results{args.empty(to_x ? shape_of(x) : Shape{0}),
-                     args.empty(to_weight ? shape_of(weight) : Shape{0}),
-                     args.empty({to_bias ? linear.y.joined_width() : 0})};
+                     args.empty(to_weight ? shape_of(weight) : Shape{0}, ScalarType::Float),
+                     args.empty({to_bias ? linear.y.joined_width() : 0}, ScalarType::Float)};
   const auto& [x_gradient, weight_gradient, bias_gradient] = results;
   LinearGradients to{};
-  if (to_x) to.x = like(linear.x, linear.rows, x_gradient.mutable_data_ptr());
-  if (to_weight) to.weight = Pieces<float>::of_matrix(written(weight_gradient), linear.x, linear.y);
+  if (to_x) to.x = like(linear.x, linear.rows, x_gradient.mutable_data_ptr(), linear.x.dtype);
+  if (to_weight) {
+    to.weight = Pieces<float>::of_matrix(written(weight_gradient), linear.x, linear.y, transposed);
+  }
   if (to_bias) to.bias = written(bias_gradient);
   to.summed_for_bias = linear.y;
   linear_backward(args.backend.pool, linear, to, args);
@@ -191,6 +294,10 @@ STABLE_TORCH_LIBRARY_IMPL(gcnkern, CPU, library) {
   PreparationOps<Backend>::register_all(library);
   library.impl("keyed_dropout", TORCH_BOX(&keyed_dropout));
   library.impl("keyed_dropout_", TORCH_BOX(&keyed_dropout_));
+  library.impl("batch_moments", TORCH_BOX(&moments));
+  library.impl("standardize", TORCH_BOX(&standardize));
+  library.impl("standardize_backward", TORCH_BOX(&standardize_backward));
+  library.impl("dense_outruns_blas", TORCH_BOX(&dense_outruns_blas));
   library.impl("dense_forward", TORCH_BOX(&dense_forward));
   library.impl("dense_backward", TORCH_BOX(&dense_backward));
   library.impl("csr_convolve", TORCH_BOX(&csr_convolve));

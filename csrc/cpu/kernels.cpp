@@ -2,7 +2,6 @@
 #include "cpu/kernels.h"
 
 #include "cpu/collect.h"
-#include "cpu/gemm.h"
 #include "cpu/step.h"
 
 #define GCNKERN_QUOTE(name) #name
@@ -28,12 +27,14 @@ void collect(const Collection& work, Dtype dtype, const Block& block, void* dots
 namespace GCNKERN_ISA {
 void walk(const Walk&, const Signals&, const Block&, bool);  // in walk_kernels.cpp
 void dropout(const Dropout&, Range);                         // in dropout_kernels.cpp
+void column_pass(const ColumnPass&, Range);                  // in batch_norm_kernels.cpp
+extern const DenseKernels dense;                             // in dense_kernels.cpp
 }  // namespace GCNKERN_ISA
 
 namespace sets {
 using namespace cpu::GCNKERN_ISA;
 extern const Kernels GCNKERN_ISA{
-    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, gemm_block, dropout};
+    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, dense, dropout, column_pass};
 }  // namespace sets
 
 }  // namespace gcnkern::cpu

@@ -20,25 +20,8 @@ struct Block {
   bool streams = false;  // the output is aligned to cache lines, and may be written past the cache
 };
 
-struct Span {
-  const float* data;
-  int64_t size;
-};
-
-// c = start + a b, where a is [rows, depth] and b is [depth, width]. No size is zero.
-struct Gemm {
-  int64_t rows, depth, width;
-  const float* a;
-  int64_t a_row_stride, a_depth_stride;
-  const float* b = nullptr;
-  int64_t b_stride = 0;
-  const float* start = nullptr;  // null for zeros; may be c itself
-  int64_t start_stride = 0;
-  float* c = nullptr;
-  int64_t c_stride = 0;
-  Span upcoming[2] = {};  // what the caller will use next, to be fetched meanwhile
-};
-
+struct ColumnPass;
+struct DenseKernels;
 struct Dropout;
 
 struct Kernels {
@@ -49,8 +32,9 @@ struct Kernels {
   void (*walk)(const Walk&, const Signals&, const Block&, bool prefetch);
   // Writes the block's dot products to `dots`, which is [width] in the accumulation type.
   void (*collect)(const Collection&, Dtype, const Block&, void* dots);
-  void (*gemm)(const Gemm&);
+  const DenseKernels& dense;
   void (*dropout)(const Dropout&, Range elements);
+  void (*column_pass)(const ColumnPass&, Range rows);
 };
 
 // The best set that this CPU runs, unless gcnkern_cpu_select chose another.

@@ -1,4 +1,4 @@
-// A layer's dense product, for many rows and a weight matrix that fits in a core's cache.
+// A layer's dense product, for many rows and a weight matrix that fits in the cache.
 // Both sides may be stacks of Chebyshev terms, which a BLAS could take only one at a time.
 #pragma once
 
@@ -13,6 +13,7 @@ namespace gcnkern::cpu {
 struct Stack {
   std::vector<float*> terms;
   int64_t width;
+  Dtype dtype = Dtype::kFloat32;  // or bfloat16, to which the one term then points
 
   static Stack packed(float* data, int64_t count, int64_t rows, int64_t width) {
     Stack stack{std::vector<float*>(count), width};
@@ -27,21 +28,23 @@ struct Stack {
 // A matrix of [y.joined_width(), x.joined_width()], as a piece for each pair of terms.
 template <typename Float>
 struct Pieces {
-  std::vector<Float*> data;  // by y's term, and then by x's
-  int64_t row_stride;
+  std::vector<Float*> data;               // by y's term, and then by x's
+  int64_t row_stride, column_stride = 1;  // one of them is 1
 
-  static Pieces of_matrix(Float* matrix, const Stack& x, const Stack& y) {
-    Pieces pieces{{}, x.joined_width()};
-    for (int64_t out = 0; matrix && out < y.count(); ++out) {
+  static Pieces of_matrix(Float* matrix, const Stack& x, const Stack& y, bool is_transposed) {
+    Pieces pieces = is_transposed ? Pieces{{}, 1, y.joined_width()} : Pieces{{}, x.joined_width()};
+    for (int64_t out = 0; out < y.count(); ++out) {
       for (int64_t in = 0; in < x.count(); ++in) {
-        pieces.data.push_back(matrix + out * y.width * x.joined_width() + in * x.width);
+        pieces.data.push_back(matrix + out * y.width * pieces.row_stride +
+                              in * x.width * pieces.column_stride);
       }
     }
     return pieces;
   }
 };
 
-// y = x weight^T + bias. No size is zero.
+// y = x weight^T + bias. No size is zero. If y is in bfloat16, so are the numbers of the operands
+// and the gradients, as under autocast.
 struct Linear {
   int64_t rows;
   Stack x, y;
@@ -50,6 +53,10 @@ struct Linear {
   // rows of it just before they are multiplied.
   std::function<void(Range rows, float* target)> make_last_term = nullptr;
 };
+
+// Whether even a large weight gains. A BLAS is near the peak there, but it multiplies every zero,
+// and MKL does not use its best kernels on AMD's processors.
+bool outruns_blas(const Linear&);
 
 // `bias` is [y.joined_width()] or null.
 void linear_forward(const ThreadPool&, const Linear&, const float* bias, Workspace&);

@@ -120,18 +120,24 @@ def _fake_normalize(
     return [offsets.new_empty(n, dtype=torch.float64 if wide else torch.float32) for n in sizes]
 
 
-def _fake_dense(x: Tensor, weight: Tensor, bias: Any, x_terms: int, y_terms: int) -> Tensor:
-    rows = x.shape[1:-1] if x_terms else x.shape[:-1]
-    if y_terms:
-        return x.new_empty((y_terms, *rows, weight.shape[0] // y_terms))
-    return x.new_empty((*rows, weight.shape[0]))
+def _two_per_feature(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape[1], dtype=torch.float32) for _ in range(2))
 
 
-def _fake_dense_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, x_terms: int, y_terms: int, *wanted: bool
-) -> tuple[Tensor, ...]:
-    shapes = zip((x.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
-    return tuple(x.new_empty(shape if is_wanted else (0,)) for shape, is_wanted in shapes)
+def _fake_dense(x: Tensor, weight: Tensor, bias: Any, *options: int) -> Tensor:
+    x_terms, y_terms, transposed, rounds = options
+    rows, width = x.shape[1:-1] if x_terms else x.shape[:-1], weight.shape[int(transposed)]
+    shape = (y_terms, *rows, width // y_terms) if y_terms else (*rows, width)
+    return x.new_empty(shape, dtype=torch.bfloat16 if rounds else torch.float32)
+
+
+def _fake_dense_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: int) -> Any:
+    _, _, transposed, to_x, to_weight, to_bias = options
+    return (
+        x.new_empty(x.shape if to_x else 0),
+        x.new_empty(weight.shape if to_weight else 0, dtype=torch.float32),
+        x.new_empty(weight.shape[int(transposed)] if to_bias else 0, dtype=torch.float32),
+    )
 
 
 def _fake_convolve_backward(
@@ -221,15 +227,34 @@ dropout = define(
     lambda x, *_: x.new_empty(x.shape),
 )
 dropout_ = define("keyed_dropout_(Tensor(a!) x, Tensor key, float p) -> ()", lambda *_: None)
+# Returns each column's mean and variance, and moves the running ones towards them.
+moments = define(
+    "batch_moments(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, float momentum)"
+    " -> (Tensor, Tensor)",
+    lambda x, *_: _two_per_feature(x),
+)
+_MOMENTS = "Tensor x, Tensor mean, Tensor variance, Tensor? weight"
+standardize = define(
+    f"standardize({_MOMENTS}, Tensor? bias, float eps) -> Tensor",
+    lambda x, *_: x.new_empty(x.shape),
+)
+standardize_backward = define(
+    f"standardize_backward(Tensor grad, {_MOMENTS}, float eps, bool training, bool to_x)"
+    " -> (Tensor, Tensor, Tensor)",
+    lambda _, x, *rest: (x.new_empty(x.shape if rest[-1] else (0,)), *_two_per_feature(x)),
+)
+# A transposed weight is [inputs, outputs]. A product that rounds gives the numbers of autocast.
+_FORM = "int x_terms, int y_terms, bool transposed"
 dense = define(
-    "dense_forward(Tensor x, Tensor weight, Tensor? bias, int x_terms, int y_terms) -> Tensor",
+    f"dense_forward(Tensor x, Tensor weight, Tensor? bias, {_FORM}, bool rounds) -> Tensor",
     _fake_dense,
 )
 dense_backward = define(
-    "dense_backward(Tensor grad, Tensor x, Tensor weight, int x_terms, int y_terms,"
+    f"dense_backward(Tensor grad, Tensor x, Tensor weight, {_FORM},"
     " bool to_x, bool to_weight, bool to_bias) -> (Tensor, Tensor, Tensor)",
     _fake_dense_backward,
 )
+outruns_blas = define("dense_outruns_blas(Tensor x, int outputs) -> bool", None)
 convolve = define(
     f"csr_convolve({_OPERATOR}, Tensor x, Tensor[] weights, Tensor? bias, int first) -> Tensor",
     _on_operator(lambda rows, x, weights, *_: x.new_empty((rows, weights[0].shape[0]))),

@@ -1,4 +1,4 @@
-"""The layers' dense product: on the CPU our own for small float32 weights, and otherwise torch's.
+"""The layers' dense product: on the CPU our own for float32 weights, and otherwise torch's.
 
 Either side may be a stack [terms, ..., nodes, width], which stands for its terms joined along the
 width. Zero terms means a plain tensor.
@@ -22,15 +22,14 @@ from gcnkern._checks import PLAIN_TENSORS
 from gcnkern._ops.define import Operation, or_blank
 from gcnkern._ops.fallback import moved_dim
 
-# Larger weights leave the cache, and fewer rows do not repay packing them.
-_MOST_WEIGHTS = 2**16
+# Weights up to the first size gain on any input, and those up to the second on some.
+_SMALL_WEIGHTS, _MOST_WEIGHTS = 2**16, 2**22
 _FEWEST_ROWS = 512
-_WEIGHTS_PER_ROW = 32
 _FEWEST_OUTPUTS = 2
 # Narrower terms are multiplied as one joined matrix.
 NARROWEST_TERM = 8
 # The instruction sets on which the kernel has been timed against torch's BLAS.
-_FASTER_ON = ("avx512", "avx2")
+FASTER_ON = ("avx512", "avx2")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -47,26 +46,46 @@ def is_plain_bias(bias: Tensor, weight: Tensor) -> bool:
 
 def is_faster(x: Tensor, weight: Tensor) -> bool:
     """Whether the product by itself repays a call of ours. One compiled graph serves any rows."""
-    fewest_rows = max(_FEWEST_ROWS, weight.numel() // _WEIGHTS_PER_ROW)
-    return suits(x, weight, 1) and (is_dynamo_compiling() or x.numel() >= fewest_rows * x.shape[-1])
+    rounds, size = is_autocasting(x), weight.numel()
+    if not ((_may_round(x) if rounds else x.dtype is torch.float32) and _takes(x, weight)):
+        return False
+    if is_dynamo_compiling():
+        return size <= _SMALL_WEIGHTS
+    if size > _MOST_WEIGHTS or x.numel() < _FEWEST_ROWS * x.shape[-1]:
+        return False
+    return rounds or size <= _SMALL_WEIGHTS or kernels.outruns_blas(x, size // x.shape[-1])
 
 
 def suits(x: Tensor, weight: Tensor, count: int) -> bool:
-    """Whether the kernel takes `x`, and `count` weights like this one.
-
-    Exported programs and dispatch modes get torch's product, which their tools know.
-    """
+    """Whether a layer's fused kernel takes `x`, and `count` weights like this one."""
     return (
-        x.dtype is weight.dtype is torch.float32
+        x.dtype is torch.float32
+        and _takes(x, weight)
+        and weight.numel() * count <= _SMALL_WEIGHTS
+        and not is_autocasting(x)
+    )
+
+
+def _takes(x: Tensor, weight: Tensor) -> bool:
+    """Exported programs and dispatch modes get torch's product, which their tools know."""
+    return (
+        weight.dtype is torch.float32
         and (not torch.compiler.is_exporting() if is_dynamo_compiling() else mode_of(x) is EAGER)
         and type(x) in PLAIN_TENSORS
         and x.layout is torch.strided
         and x.numel() > 0
-        and weight.numel() * count <= _MOST_WEIGHTS
         and weight.shape[0] >= _FEWEST_OUTPUTS
-        and selection.cpu_backend in _FASTER_ON
-        and not (is_any_autocast_enabled() and torch.is_autocast_enabled("cpu"))
+        and selection.cpu_backend in FASTER_ON
         and devices.is_host(x)
+    )
+
+
+def _may_round(x: Tensor) -> bool:
+    """With AVX-512, torch has fast products in bfloat16, and often instructions for them."""
+    return (
+        torch.get_autocast_dtype("cpu") is torch.bfloat16
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and selection.cpu_backend == "avx2"
     )
 
 
@@ -98,31 +117,48 @@ def needs_torchs_backward(grad: Tensor) -> bool:
     return torch.is_grad_enabled() or mode_of(grad) in (TRANSFORMED, TORCH_ONLY)
 
 
-def _torch_linear(x: Tensor, matrix: Tensor, bias: Any, x_terms: int, y_terms: int) -> Tensor:
-    return split(torch.nn.functional.linear(join(x, x_terms), matrix, bias), y_terms)
+def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, x_terms: int, y_terms: int) -> Any:
+    """Only where `is_faster`. A transposed weight is not copied, and neither is its gradient."""
+    rounds, transposed = is_autocasting(x), not weight.is_contiguous()
+    operands = weight.t() if transposed else weight, bias
+    if rounds:  # the kernel converts no stacks
+        return split(_product(join(x, x_terms), *operands, 0, 0, transposed, True), y_terms)
+    return _product(x, *operands, x_terms, y_terms, transposed, False)
+
+
+def _torch_product(x: Tensor, matrix: Tensor, bias: Any, *options: Any) -> Tensor:
+    x_terms, y_terms, transposed, rounds = options
+    operands = [join(x, x_terms), matrix.t() if transposed else matrix, bias]
+    if rounds:
+        operands = [one if one is None else one.bfloat16() for one in operands]
+    return split(torch.nn.functional.linear(*operands), y_terms)
 
 
 def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
-    x, matrix, _, x_terms, y_terms, _, _ = call
-    if needs_torchs_backward(grad):
-        grad = join(grad, y_terms)
-        rows = grad.reshape(-1, grad.shape[-1])
-        return {
-            "x": "x" in wanted and split(grad @ matrix, x_terms),
-            "matrix": "matrix" in wanted and rows.t() @ join(x, x_terms).reshape(rows.shape[0], -1),
-            "bias": "bias" in wanted and rows.sum(0),
-        }
+    x, matrix, _, x_terms, y_terms, transposed, _, _, _ = call
     names = "x", "matrix", "bias"
-    operands = or_blank(x, grad), or_blank(matrix, grad), x_terms, y_terms
-    found = kernels.dense_backward(grad, *operands, *(name in wanted for name in names))
-    return dict(zip(names, found, strict=True))
+    if not needs_torchs_backward(grad):
+        operands = or_blank(x, grad), or_blank(matrix, grad), x_terms, y_terms, transposed
+        found = kernels.dense_backward(grad, *operands, *(name in wanted for name in names))
+        return dict(zip(names, found, strict=True))
+    grad = join(grad, y_terms)
+    rows = grad.reshape(-1, grad.shape[-1])
+    gradients = {"bias": "bias" in wanted and rows.sum(0)}
+    if "x" in wanted:
+        weight = matrix.t() if transposed else matrix
+        gradients["x"] = split(grad @ weight.to(grad.dtype), x_terms)
+    if "matrix" in wanted:
+        inputs = join(x, x_terms).reshape(rows.shape[0], -1).to(grad.dtype)
+        gradients["matrix"] = inputs.t() @ rows if transposed else rows.t() @ inputs
+    return gradients
 
 
-# Only where `is_faster`. Each stack is contiguous, with its terms apart.
-own_linear = Operation(
-    "dense(Tensor x, Tensor matrix, Tensor? bias, int x_terms, int y_terms) -> Tensor",
+# Each stack is contiguous, with its terms apart.
+_product = Operation(
+    "dense(Tensor x, Tensor matrix, Tensor? bias, int x_terms, int y_terms,"
+    " bool transposed=False, bool rounds=False) -> Tensor",
     kernel=kernels.dense,
-    fallback=_torch_linear,
+    fallback=_torch_product,
     backward=_backward,
     needs={"x": "matrix", "matrix": "x"},
 )

@@ -14,7 +14,7 @@ from gcnkern._ops import convolution, dense
 
 ORDERS = [(1, 1), (0, 2), (0, 3), (0, 5)]  # the first, and how many
 uses_own_product = pytest.mark.skipif(
-    selection.backend() not in dense._FASTER_ON, reason="layers use torch's product"
+    selection.backend() not in dense.FASTER_ON, reason="layers use torch's product"
 )
 
 

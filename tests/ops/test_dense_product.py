@@ -22,52 +22,103 @@ def instruction_set(request):
         yield
 
 
-def check_ops(rows, inputs, outputs, x_terms=0, y_terms=0):
+def with_zeros(tensor, share):
+    return tensor * (torch.rand_like(tensor) >= share)
+
+
+def check_ops(rows, inputs, outputs, x_terms=0, y_terms=0, transposed=False, zeros=(0, 0)):
     weight = integers(outputs * max(y_terms, 1), inputs * max(x_terms, 1))
-    x, grad = integers(*rows, weight.shape[1]), integers(*rows, weight.shape[0])
+    x = with_zeros(integers(*rows, weight.shape[1]), zeros[0])
+    grad = with_zeros(integers(*rows, weight.shape[0]), zeros[1])
     bias, stack = integers(weight.shape[0]), dense.split(x, x_terms)
-    y = kernels.dense(stack, weight, bias, x_terms, y_terms)
+    matrix, form = weight.t().contiguous() if transposed else weight, (x_terms, y_terms, transposed)
+    y = kernels.dense(stack, matrix, bias, *form, False)
     assert torch.equal(y, dense.split(x @ weight.t() + bias, y_terms))
 
-    arguments = dense.split(grad, y_terms), stack, weight, x_terms, y_terms
-    to_x, to_weight, to_bias = kernels.dense_backward(*arguments, True, True, True)
+    arguments = dense.split(grad, y_terms), stack, matrix, *form
+    to_x, to_matrix, to_bias = kernels.dense_backward(*arguments, True, True, True)
     assert torch.equal(to_x, dense.split(grad @ weight, x_terms))
+    to_weight = to_matrix.t() if transposed else to_matrix
     assert torch.equal(to_weight, grad.flatten(0, -2).t() @ x.flatten(0, -2))
     assert torch.equal(to_bias, grad.flatten(0, -2).sum(0))
 
 
-def test_every_pair_of_widths(instruction_set):
+def results_of(x, weight, grad):
+    y = kernels.dense(x, weight, None, 0, 0, False, False)
+    return y, *kernels.dense_backward(grad, x, weight, 0, 0, False, True, True, True)
+
+
+# Shares of zeros in x and in the gradient, each of which takes its own way.
+ZEROS = pytest.mark.parametrize("zeros", [(0, 0), (0.8, 0), (0, 0.8), (0.98, 0.97)], ids=str)
+
+
+@ZEROS
+def test_every_pair_of_widths(instruction_set, zeros):
     for inputs, outputs in itertools.product(WIDTHS, WIDTHS):
-        check_ops((19,), inputs, outputs)
+        check_ops((19,), inputs, outputs, zeros=zeros)
 
 
-def test_row_counts_around_the_blocks_and_chunks(instruction_set):
-    for rows in [*range(1, 18), 95, 96, 97, 511, 512, 513, 2000, 17_001]:
-        check_ops((rows,), 10, 67)
+@ZEROS
+def test_row_counts_around_the_blocks_and_chunks(instruction_set, zeros):
+    for rows in [*range(1, 18), 32, 33, 64, 65, 95, 96, 97, 384, 386, 767, 768, 2000, 17_001]:
+        check_ops((rows,), 20, 67, zeros=zeros)
 
 
+@ZEROS
+@pytest.mark.parametrize("transposed", [False, True])
+def test_large_weights(instruction_set, transposed, zeros):
+    for inputs, outputs in [(701, 130), (130, 701), (3, 400), (400, 3)]:
+        check_ops((210,), inputs, outputs, transposed=transposed, zeros=zeros)
+
+
+@ZEROS
 @pytest.mark.parametrize("terms", [(3, 0), (0, 3), (2, 4), (1, 1)], ids=str)
-def test_stacks_of_terms(instruction_set, terms):
-    check_ops((2, 301), 19, 64, *terms)
+def test_stacks_of_terms(instruction_set, terms, zeros):
+    for transposed in (False, True):
+        check_ops((2, 151), 19, 64, *terms, transposed, zeros)
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan")])
+@pytest.mark.parametrize("place", range(3), ids=["x", "weight", "grad"])
+@ZEROS
+def test_zeros_still_meet_what_is_not_finite(instruction_set, zeros, place, value):
+    x, grad = with_zeros(integers(500, 70), zeros[0]), with_zeros(integers(500, 75), zeros[1])
+    operands = x, integers(75, 70), grad
+    operands[place][-1, -1] = value
+    x, weight, grad = (one.double() for one in operands)
+    expected = x @ weight.t(), grad @ weight, grad.t() @ x, grad.sum(0)
+    for found, exact in zip(results_of(*operands), expected, strict=True):
+        torch.testing.assert_close(found.double(), exact, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_row_has_the_same_bits_among_any_others(instruction_set):
+    x, weight = torch.randn(400, 200), torch.randn(70, 200)
+    x[:5] = with_zeros(x[:5], 0.9)
+    among_full, alone = (kernels.dense(one, weight, None, 0, 0, False, False) for one in (x, x[:5]))
+    assert torch.equal(among_full[:5], alone)
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_each_gradient_alone(wanted):
-    arguments = integers(600, 5), integers(600, 9), integers(5, 9), 0, 0
+    arguments = integers(600, 5), integers(600, 9), integers(5, 9), 0, 0, False
     everything = kernels.dense_backward(*arguments, True, True, True)
     found = kernels.dense_backward(*arguments, *wanted)
     for one, full, is_wanted in zip(found, everything, wanted, strict=True):
         assert torch.equal(one, full) if is_wanted else one.numel() == 0
 
 
-def test_same_bits_on_any_number_of_threads():
-    x, weight, grad = torch.randn(5000, 24), torch.randn(40, 24), torch.randn(5000, 40)
+@ZEROS
+def test_same_bits_on_any_number_of_threads(zeros):
+    x, grad = (
+        with_zeros(torch.randn(800, 300), zeros[0]),
+        with_zeros(torch.randn(800, 40), zeros[1]),
+    )
+    weight = torch.randn(40, 300)
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            y = kernels.dense(x, weight, None, 0, 0)
-            results.append([y, *kernels.dense_backward(grad, x, weight, 0, 0, True, True, True)])
+            results.append(results_of(x, weight, grad))
     finally:
         torch.set_num_threads(before)
     for result in results[1:]:
@@ -86,7 +137,34 @@ def test_same_bits_on_any_number_of_threads():
 )
 def test_ops_refuse_what_does_not_fit(x, weight, terms, message):
     with pytest.raises(RuntimeError, match=message):
-        kernels.dense(x, weight, None, *terms)
+        kernels.dense(x, weight, None, *terms, False, False)
+
+
+@pytest.mark.skipif("avx2" not in selection.cpu_backends(), reason="autocast is torch's")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("zeros", [0, 0.9])
+def test_autocast_rounds_the_operands_and_the_result(zeros, create_graph, dtype):
+    # Rounding removes the small excess, after which all sums are exact.
+    x, matrix, bias = (integers(*shape) * 1.001 for shape in [(600, 150), (150, 37), (37,)])
+    inputs = [one.requires_grad_() for one in (with_zeros(x, zeros).to(dtype), matrix, bias)]
+    exact = [one.detach().round().double().requires_grad_() for one in inputs]
+    grad = integers(600, 37).bfloat16()
+    with selection.forced_backend("avx2"), torch.autocast("cpu", torch.bfloat16):
+        assert dense.is_faster(inputs[0], matrix.t())
+        y = dense.linear(inputs[0], matrix.t(), bias)
+    expected = exact[0] @ exact[1] + exact[2]
+    assert y.dtype is torch.bfloat16 and torch.equal(y, expected.bfloat16())
+    gradients = torch.autograd.grad(y, inputs, grad, create_graph=create_graph)
+    for found, wanted in zip(gradients, torch.autograd.grad(expected, exact, grad), strict=True):
+        assert torch.equal(found, wanted.bfloat16().to(found.dtype))
+
+
+@pytest.mark.skipif(gcnkern.backend() not in dense.FASTER_ON, reason="the product is torch's")
+def test_a_large_weight_is_ours_only_where_it_gains():
+    x, weight = torch.randn(600, 1000), torch.randn(1000, 1000)
+    assert not dense.is_faster(x, weight)
+    assert dense.is_faster(with_zeros(x, 0.9), weight)
 
 
 LAYERS = {
@@ -99,7 +177,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.skipif(gcnkern.backend() not in dense._FASTER_ON, reason="layers use torch's product")
+@pytest.mark.skipif(gcnkern.backend() not in dense.FASTER_ON, reason="layers use torch's product")
 @pytest.mark.parametrize("order", ["first", "second", "batched"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_layers_agree_with_torchs_product_in_float64(name, order):

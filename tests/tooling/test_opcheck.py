@@ -20,9 +20,10 @@ OPS = sorted(
     name.removeprefix("gcnkern::")
     for name in torch._C._dispatch_get_all_op_names()
     # Their results depend on the data, so no tracer sees them.
-    if name.startswith("gcnkern::") and name not in ("gcnkern::csr_prepare", "gcnkern::same_bits")
+    if name.startswith("gcnkern::")
+    and name not in ("gcnkern::csr_prepare", "gcnkern::same_bits", "gcnkern::dense_outruns_blas")
 )
-CPUS_OWN = ("convolve", "dense", "dropout", "masked", "rectified")
+CPUS_OWN = ("batch_moments", "standardize", "convolve", "dense", "dropout", "masked", "rectified")
 
 
 class Recorder(TorchFunctionMode):
@@ -90,7 +91,7 @@ def other_calls(device, calls):
 def test_opcheck(name, device):
     is_cpu = devices.is_host(torch.empty(0, device=device))
     if any(part in name for part in CPUS_OWN) and not (
-        is_cpu and selection.backend() in dense._FASTER_ON
+        is_cpu and selection.backend() in dense.FASTER_ON
     ):
         pytest.skip("torch does this work here")
     calls = recorded_calls(device)

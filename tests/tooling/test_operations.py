@@ -36,7 +36,7 @@ def assert_trains_alike(model, args, run, owner=None):
 
 def assert_runs_its_kernels(sample, model, args, run):
     is_cpus_own = sample.cpu_float32 or sample.is_random
-    if not is_cpus_own or (devices.is_host(args[0]) and selection.backend() in dense._FASTER_ON):
+    if not is_cpus_own or (devices.is_host(args[0]) and selection.backend() in dense.FASTER_ON):
         assert kernels_run(lambda: outcome(model, args, run)) >= set(sample.kernels.split())
 
 
@@ -151,7 +151,7 @@ def test_one_compiled_graph_trains_on_any_size(sample, device):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_trains_alike(model, args, run)
         # Dynamo of torch 2.10 says that it is exporting, and so gets torch's dense product.
-        if not (sample.cpu_float32 and torch.__version__ < "2.11"):
+        if sample.is_compiled and not (sample.cpu_float32 and torch.__version__ < "2.11"):
             assert_runs_its_kernels(sample, model, args, run)
 
 
