@@ -130,14 +130,14 @@ def check_edge_index(edge_index: Any, name: str = "edge_index") -> Tensor:
 def check_weight(weight: Any, name: str, like: Tensor, with_heads: bool = False) -> None:
     """`like` has one element for each edge."""
     check_tensor(weight, name)
-    if weight.is_complex() or (weight.is_floating_point() and weight.dtype not in FLOAT_DTYPES):
+    if weight.dtype not in FLOAT_DTYPES and (weight.is_complex() or weight.is_floating_point()):
         raise TypeError(f"{name} must hold real numbers of 16 bits or more, got {weight.dtype}")
-    edges = like.shape[0]
-    fits = weight.dim() == 1 or (weight.dim() == 2 and (with_heads or weight.shape[1] == 1))
-    if not fits or weight.shape[0] != edges:
+    edges, shape = like.shape[0], weight.shape
+    fits = len(shape) == 1 or (len(shape) == 2 and (with_heads or shape[1] == 1))
+    if not fits or shape[0] != edges:
         other = f" or [{edges}, heads]," if with_heads else ""
         raise ValueError(
             f"{name} must have shape [{edges}], one value for each edge,{other}"
-            f" got {list(weight.shape)}"
+            f" got {list(shape)}"
         )
     check_device(weight, name, like, "the graph")

@@ -54,7 +54,7 @@ def mode_of(tensor: Tensor) -> Mode:
     if is_traced:
         return TORCH_ONLY if torch.onnx.is_in_onnx_export() else TRACED
     # Under is_grads_batched with create_graph, all tensors deny that they require gradients.
-    if _C.is_grad_enabled() and _C._dispatch_tls_is_dispatch_key_included(_BATCHED):
+    if _C._dispatch_tls_is_dispatch_key_included(_BATCHED) and _C.is_grad_enabled():
         return TORCH_ONLY
     if _C._len_torch_dispatch_stack() or tensor.is_meta or type(tensor) is FakeTensor:
         return SIMULATED

@@ -4,6 +4,7 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,14 +72,10 @@ def one_lambda_max(value: Any, dtype: torch.dtype, device: torch.device) -> Tens
     return tensor.reshape(())
 
 
-def _normalized(graph: Matrix, pattern: Pattern, dtype: torch.dtype, formula: Formula) -> Operator:
-    weight = kernels.cast(graph.own.weight, dtype) if graph.is_weighted else None
-    return _routed(pattern, weight, dtype, formula)
-
-
-def _routed(
-    pattern: Pattern, weight: Any, dtype: Any, formula: Formula, in_op: bool = False
+def _normalized(
+    graph: Matrix, pattern: Pattern, dtype: torch.dtype, formula: Formula, in_op: bool = False
 ) -> Operator:
+    weight = kernels.cast(graph.own.weight, dtype) if graph.is_weighted else None
     mode = route(pattern.by_row.offsets if weight is None else weight, in_op)
     if mode is TRACED and not pattern.is_shard:
         arguments = pattern.tensors(), weight, dtype is torch.float64, *formula
@@ -92,9 +89,12 @@ def _routed(
 
 def _without_zero_diagonal(operator: Operator) -> Operator:
     """Spares every later product a pass, where looking is free."""
-    diagonal: Any = operator.diagonal
-    if devices.is_free_to_read(diagonal) and not diagonal.requires_grad and not diagonal.any():
-        return operator._replace(diagonal=None)
+    pattern, weight, diagonal, by_row, by_column = operator
+    if type(diagonal) is not Tensor or diagonal.requires_grad:
+        return operator
+    # On a small graph, torch takes longer to start a reduction than we do to normalise.
+    if devices.is_free_to_read(diagonal) and not np.count_nonzero(diagonal.numpy()):
+        return Operator(pattern, weight, None, by_row, by_column)
     return operator
 
 
@@ -111,8 +111,9 @@ def _kernel(pattern: Pattern, weight: Any, dtype: torch.dtype, formula: Formula)
 
 
 def _in_op(tensors: list[Tensor], weight: Any, wide: bool, *formula: Any) -> list[Any]:
-    dtype = torch.float64 if wide else torch.float32
-    operator = _routed(Pattern.of(tensors), weight, dtype, Formula(*formula), in_op=True)
+    pattern, dtype = Pattern.of(tensors), torch.float64 if wide else torch.float32
+    graph = Matrix(pattern, False, Operator(pattern, weight), weight is not None)
+    operator = _normalized(graph, pattern, dtype, Formula(*formula), in_op=True)
     _, listed, diagonal, by_row, by_column = operator.presorted()
     return [listed, by_row, by_column] + ([] if diagonal is None else [diagonal])
 

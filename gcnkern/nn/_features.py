@@ -24,17 +24,8 @@ def read_features(
 
     Also returns the weights of `linears`, or None if these must be called to have their effect.
     """
-    if isinstance(x, (tuple, list)):
-        raise ValueError(
-            f"x is a {type(x).__name__}, but {type(layer).__name__} takes one tensor: it does not"
-            " support bipartite message passing"
-        )
-    if isinstance(x, Tensor) and x.layout is not torch.strided:
-        _checks.check_float(x, "x")
-        if x.dim() != 2:
-            raise ValueError(f"a sparse x must have shape [nodes, features], got {list(x.shape)}")
-    else:
-        _checks.check_features(x)
+    if not isinstance(x, Tensor) or x.dtype not in _checks.FLOAT_DTYPES or x.dim() != 2:
+        _check_unless_matrix(layer, x)
     weights = bare_weights(linears, layer._linear_forward, allows_bias)
     if weights is None:
         for linear in linears:
@@ -43,7 +34,7 @@ def read_features(
         weights = bare_weights(linears, layer._linear_forward, allows_bias)
     if weights is not None:
         _check_against_weight(x, weights[0])
-    if layer.node_dim in (-2, x.dim() - 2):
+    if layer.node_dim == -2 or layer.node_dim == x.dim() - 2:
         return x, weights
     if not -x.dim() <= layer.node_dim < x.dim() - 1 or layer.node_dim == -1:
         raise ValueError(f"node_dim={layer.node_dim} does not fit x of shape {list(x.shape)}")
@@ -52,6 +43,18 @@ def read_features(
 
 def restore_node_dim(layer: Conv, out: Tensor) -> Tensor:
     return out if layer.node_dim in (-2, out.dim() - 2) else moved_dim(out, -2, layer.node_dim)
+
+
+def _check_unless_matrix(layer: Conv, x: Any) -> None:
+    if isinstance(x, (tuple, list)):
+        raise ValueError(
+            f"x is a {type(x).__name__}, but {type(layer).__name__} takes one tensor: it does not"
+            " support bipartite message passing"
+        )
+    if isinstance(x, Tensor) and x.layout is not torch.strided:
+        _checks.check_float(x, "x")
+        raise ValueError(f"a sparse x must have shape [nodes, features], got {list(x.shape)}")
+    _checks.check_features(x)
 
 
 def _check_against_weight(x: Tensor, weight: Tensor) -> None:
