@@ -137,7 +137,6 @@ def check_weight(weight: Any, name: str, like: Tensor, with_heads: bool = False)
     if not fits or shape[0] != edges:
         other = f" or [{edges}, heads]," if with_heads else ""
         raise ValueError(
-            f"{name} must have shape [{edges}], one value for each edge,{other}"
-            f" got {list(shape)}"
+            f"{name} must have shape [{edges}], one value for each edge,{other} got {list(shape)}"
         )
     check_device(weight, name, like, "the graph")

@@ -21,20 +21,9 @@ def coarsen(
 ) -> list[tuple[Graph, Tensor]]:
     """For each of `levels`, the coarse graph and the cluster of each node of the level before.
 
-    A level merges pairs of neighbours by Graclus's rule, so at best it halves the nodes. The
-    weight between two clusters is the sum of those between their members, and a cluster's inner
-    weight becomes its self-loop. `row_normalize` then divides each row by its sum. Gradients
-    reach the weights of `graph`.
-
-    Args:
-        graph: A square adjacency with finite weights that are not negative.
-        seed: Fixes the order in which nodes choose partners.
-
-    Returns:
-        A (Graph, int64 [nodes of the level before]) pair for each level.
-
-    Raises:
-        TypeError, ValueError: An argument is not such.
+    A level merges pairs of neighbours by Graclus's rule, in an order that `seed` fixes. The weight
+    between two clusters is the sum of those between their members, and a cluster's inner weight
+    becomes its self-loop. `row_normalize` then divides each row by its sum.
     """
     matrix = matrix_of(graph)
     matrix.check_square("coarsen")

@@ -14,22 +14,8 @@ from gcnkern._ops import dropout as ops
 def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`, and divides the others by `1 - p`.
 
-    As `torch.nn.functional.dropout`, which it calls on other devices than the CPU. The CPU's masks
-    follow `torch.manual_seed`, but are not the ones that torch would draw.
-
-    Args:
-        x: Floats of any shape. Of a sparse tensor the stored values are dropped, and the result
-            shares its indices, unless repeated entries had to be added up first.
-        p: The probability of a zero.
-        training: If false, `x` itself is returned.
-        inplace: Whether to overwrite and return `x`.
-
-    Returns:
-        A tensor of the shape, dtype and layout of `x`.
-
-    Raises:
-        TypeError: If `x` is not a tensor of floats.
-        ValueError: If `p` is not between 0 and 1.
+    As `torch.nn.functional.dropout`, but `x` may be sparse. The CPU's masks follow
+    `torch.manual_seed`, but are not the ones that torch would draw.
     """
     return _drop(x, p, False, inplace) if _is_active(x, p, training) else x
 

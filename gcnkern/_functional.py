@@ -22,24 +22,10 @@ Coefficients = Tensor | Sequence[float] | Sequence[Sequence[float]]
 def spmm(
     graph: Graph | GraphProxy, x: Tensor, *, edge_weight: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
-    """Reduces the messages weight * x[sender] at each receiver. The sum is `graph.to_scipy() @ x`.
+    """Reduces the messages weight * x[sender] at each receiver, by "sum", "mean", "max" or "min".
 
-    Args:
-        graph: A Graph or ShardedGraph of shape (receivers, senders).
-        x: Floating-point [..., senders, features] on the graph's device.
-        edge_weight: [edges] weights for this call, on an unweighted graph. They may learn. In
-            [edges, heads], column h weights the h-th run of features / heads.
-        reduce: "sum", "mean", "max" or "min". The mean divides by the number of edges, whatever
-            their weights. A maximum or minimum is NaN if a message is, and the first of equal
-            ones in the edge list takes the gradient.
-
-    Returns:
-        [..., receivers, features] in the dtype of `x`, with zeros where no edge arrives.
-
-    Raises:
-        TypeError, ValueError: An argument has the wrong type, shape or device; the graph already
-            has weights; or it holds a normaliser's diagonal, which only the sum takes.
-        NotImplementedError: "max" or "min" on a ShardedGraph.
+    Maps [..., senders, features] to [..., receivers, features], with zeros where no edge arrives.
+    `edge_weight` is [edges] or [edges, heads], for an unweighted graph.
     """
     matrix = matrix_of(graph)
     if reduce not in reductions.REDUCTIONS:
@@ -65,21 +51,10 @@ def spmm(
 def sddmm(
     graph: Graph | GraphProxy, left: Tensor, right: Tensor, *, heads: int | None = None
 ) -> Tensor:
-    """For each edge, the dot product of left[receiver] and right[sender]. Weights play no part.
+    """For each edge of `graph.edge_index`, the dot product of left[receiver] and right[sender].
 
-    Args:
-        graph: A Graph or ShardedGraph of shape (receivers, senders).
-        left: Floating-point [..., receivers, features] on the graph's device.
-        right: Floating-point [..., senders, features]. The product also sums over leading
-            dimensions, which must be those of `left`.
-        heads: Cuts the features into this many equal runs, with a product for each.
-
-    Returns:
-        [edges] or [edges, heads] in the order of `graph.edge_index`, in the dtype of
-        `left * right`.
-
-    Raises:
-        TypeError, ValueError: An argument has the wrong type, shape or device.
+    Both are [..., nodes, features], and the leading dimensions are summed too. The result is
+    [edges], or [edges, heads] with a product for each of that many equal runs of the features.
     """
     matrix = matrix_of(graph)
     pattern = matrix.pattern
@@ -109,20 +84,9 @@ def sddmm(
 
 @takes_proxy
 def edge_softmax(graph: Graph | GraphProxy, scores: Tensor) -> Tensor:
-    """The softmax over the edges that each node receives. Weights play no part.
+    """The softmax of `scores` [edges] or [edges, heads] over the edges that each node receives.
 
     A score of -inf masks its edge, and a node whose edges are all masked gives them zeros.
-
-    Args:
-        graph: A Graph or ShardedGraph.
-        scores: Floating-point [edges] or [edges, heads] in the order of `graph.edge_index`, on the
-            graph's device. Each head has its own softmax.
-
-    Returns:
-        A tensor of the shape and dtype of `scores`.
-
-    Raises:
-        TypeError, ValueError: An argument has the wrong type, shape or device.
     """
     matrix = matrix_of(graph)
     pattern = matrix.pattern
@@ -139,20 +103,7 @@ def edge_softmax(graph: Graph | GraphProxy, scores: Tensor) -> Tensor:
 
 @takes_proxy
 def chebyshev_basis(operator: Graph | GraphProxy, x: Tensor, K: int) -> Tensor:
-    """The Chebyshev terms T_0 x to T_{K-1} x.
-
-    Args:
-        operator: A square graph. It is used as it stands, so it should come from
-            `scaled_laplacian`.
-        x: Floating-point [..., nodes, features] on the graph's device.
-        K: The number of terms, at least 1.
-
-    Returns:
-        [K, ..., nodes, features] in the dtype of `x`.
-
-    Raises:
-        TypeError, ValueError: An argument has the wrong type, shape or device.
-    """
+    """T_0 x to T_{K-1} x, as [K, ..., nodes, features], for an operator from `scaled_laplacian`."""
     matrix = _operator_for(matrix_of(operator, "operator"), x, "chebyshev_basis")
     count = _checks.check_integer(K, "K", 1)
     if count == 1:
@@ -176,25 +127,10 @@ def polynomial_filter(
     coefficients: Coefficients,
     basis: str | tuple[str, float, float] = "monomial",
 ) -> Tensor:
-    """The sum of coefficients[k] * P_k(A) x, in K - 1 products with the operator A.
+    """The sum of coefficients[k] * P_k(A) x, in K - 1 products with the square operator A.
 
-    Unless the edge weights learn, no term is kept for backward.
-
-    Args:
-        operator: A square graph, used as it stands. Every basis but the monomials is meant for
-            eigenvalues in [-1, 1], as `gcn_normalize` and `scaled_laplacian` give.
-        x: Floating-point [..., nodes, features] on the graph's device.
-        coefficients: [K] real numbers, or [K, features] for a filter on each. They may learn.
-        basis: "monomial" for A^k; "chebyshev" for T_k(A); "bernstein" for
-            C(n, k) ((I - A) / 2)^k ((I + A) / 2)^(n - k) with n = K - 1; or ("jacobi", a, b) for
-            the standard P_k^(a, b)(A), where a and b are at least -1, and not both -1.
-
-    Returns:
-        A tensor of the shape and dtype of `x`.
-
-    Raises:
-        TypeError, ValueError: The basis is unknown, or an argument has the wrong type, shape or
-            device.
+    `x` is [..., nodes, features], and `coefficients` is [K] or [K, features]. `basis` is
+    "monomial", or for eigenvalues in [-1, 1], "chebyshev", "bernstein" or ("jacobi", a, b).
     """
     return _filter(operator, x, coefficients, basis, "polynomial_filter")
 

@@ -40,17 +40,10 @@ class Graph(Member):
         *,
         shape: tuple[int, int] | None = None,
     ) -> Graph:
-        """The graph of an edge list. Duplicate edges add up.
+        """The graph in which row 0 of `edge_index` [2, edges] sends to row 1. Duplicates add up.
 
-        Args:
-            edge_index: int32 or int64 [2, edges]. Row 0 sends to row 1.
-            edge_weight: Real or integer [edges] or [edges, 1], which may require gradients.
-            num_nodes: By default, the largest index plus one.
-            shape: (receivers, senders), in place of `num_nodes` where the two are different nodes.
-
-        Raises:
-            TypeError, ValueError: An argument has the wrong type, shape or device.
-            IndexError: An index is negative or not below its number of nodes.
+        `edge_weight` is [edges], and may learn. `num_nodes` defaults to the largest index plus one.
+        Where senders and receivers are different nodes, give `shape` as (receivers, senders).
         """
         edge_index = _checks.check_edge_index(edge_index)
         _checks.check_size(edge_index.shape[1], "the number of edges in edge_index")
@@ -70,22 +63,12 @@ class Graph(Member):
 
     @staticmethod
     def from_scipy(matrix: Any) -> Graph:
-        """The graph of a SciPy sparse matrix or array in any format, which may be rectangular.
-
-        Raises:
-            TypeError, ValueError, IndexError: It is not a well-formed, real sparse matrix.
-        """
+        """The graph of a SciPy sparse matrix or array in any format, which may be rectangular."""
         return graph_over(*sparse_input.scipy_parts(matrix), "matrix.data")
 
     @staticmethod
     def from_torch(sparse: Tensor) -> Graph:
-        """The graph of a COO, CSR or CSC matrix, which may be rectangular.
-
-        Gradients reach its values.
-
-        Raises:
-            TypeError, ValueError, IndexError: It is not a well-formed, real sparse matrix.
-        """
+        """The graph of a COO, CSR or CSC matrix of any shape. Gradients reach its values."""
         first, second, values = sparse_input.torch_parts(sparse, "sparse")
         ends = sparse_input.torch_ends(sparse, first, second, "sparse")
         pattern = build_pattern(ends, (sparse.shape[0], sparse.shape[1]), "sparse")

@@ -17,17 +17,9 @@ _AnyGraph = TypeVar("_AnyGraph", bound=Graph | GraphProxy)
 
 @takes_proxy
 def gcn_normalize(graph: _AnyGraph, *, add_self_loops: bool = True) -> _AnyGraph:
-    """D^-1/2 (A + I) D^-1/2, with D the row sums of A + I.
+    """D^-1/2 (A + I) D^-1/2, with D the row sums of A + I; or without I, and D those of A.
 
     As in GCNConv, a node that has a self-loop keeps it in place of the added one.
-
-    Args:
-        graph: A square Graph or ShardedGraph, not yet normalised.
-        add_self_loops: False gives D^-1/2 A D^-1/2, with D the row sums of A. The inverse of a
-            zero degree is zero.
-
-    Raises:
-        ValueError: The graph is not such, or on the CPU has a negative degree.
     """
     whole = _unnormalised(graph, "gcn_normalize")
     operator = operators.gcn(whole, whole.dtype, "keep" if add_self_loops else "none", 1.0)
@@ -36,15 +28,9 @@ def gcn_normalize(graph: _AnyGraph, *, add_self_loops: bool = True) -> _AnyGraph
 
 @takes_proxy
 def laplacian(graph: _AnyGraph, normalization: str | None = "sym") -> _AnyGraph:
-    """The graph's Laplacian. Self-loops are ignored, and the inverse of a zero degree is zero.
+    """I - D^-1/2 A D^-1/2 for "sym", I - D^-1 A for "rw", and D - A for None.
 
-    Args:
-        graph: A square Graph or ShardedGraph, not yet normalised.
-        normalization: With D the row sums, "sym" gives I - D^-1/2 A D^-1/2, "rw" gives
-            I - D^-1 A, and None gives D - A.
-
-    Raises:
-        ValueError: An argument is not such, or on the CPU "sym" meets a negative degree.
+    D holds the row sums. Self-loops are ignored, and the inverse of a zero degree is zero.
     """
     whole = _unnormalised(graph, "laplacian")
     operators.check_normalization(normalization)
@@ -56,16 +42,9 @@ def laplacian(graph: _AnyGraph, normalization: str | None = "sym") -> _AnyGraph:
 def scaled_laplacian(
     graph: _AnyGraph, normalization: str | None = "sym", lambda_max: float | Tensor | None = None
 ) -> _AnyGraph:
-    """2 L / lambda_max - I, the operator of the Chebyshev functions.
+    """2 L / lambda_max - I, with L as `laplacian` gives it: the Chebyshev functions' operator.
 
-    Args:
-        graph, normalization: As for `laplacian`.
-        lambda_max: A positive number, or a tensor of one element, which may learn. The default
-            provably bounds the spectrum. With no negative weights it is 2, or twice the largest
-            degree for the unnormalised Laplacian.
-
-    Raises:
-        ValueError: As for `laplacian`, or `lambda_max` is not one positive, finite number.
+    `lambda_max` may be a tensor that learns. Its default provably bounds the spectrum.
     """
     whole = _unnormalised(graph, "scaled_laplacian")
     operators.check_normalization(normalization)

@@ -45,12 +45,8 @@ class ShardedGraph(Member, GraphProxy):
     ) -> ShardedGraph:
         """Rank r of `group` owns the nodes from boundaries[r] up to boundaries[r + 1].
 
-        Every rank calls this with the edges that its nodes receive, in global ids. Row 0 of
-        `edge_index` [2, edges] sends to row 1, `edge_weight` is [edges], and duplicates add up.
-
-        Raises:
-            TypeError, ValueError, IndexError: On all ranks, if one's arguments are wrong or
-                disagree with another's.
+        Every rank calls this with the edges that its nodes receive, in global ids. If one's
+        arguments are wrong or disagree with another's, all raise.
         """
         ranks = Ranks(group)
         with ranks.together("ShardedGraph.from_edge_index") as facts:

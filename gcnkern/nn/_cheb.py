@@ -26,15 +26,7 @@ from gcnkern.nn._linear import make_linear
 
 
 class ChebConv(Conv):
-    """The sum of T_k(2 L / lambda_max - I) x W_k over K terms, as in PyG's ChebConv.
-
-    Args:
-        in_channels, out_channels: The features' widths. -1 takes the former from the first call.
-        K: The number of terms, which reach K - 1 hops.
-        normalization: "sym", "rw" or None. As in PyG, a degree sums the edges that a node sends.
-        bias: Whether to add a learned vector.
-        **kwargs: PyG's `flow`, `node_dim`, `decomposed_layers` and `aggr`, which must be a sum.
-    """
+    """The sum of T_k(2 L / lambda_max - I) x W_k over K terms, as in PyG's ChebConv."""
 
     def __init__(
         self,
@@ -71,19 +63,10 @@ class ChebConv(Conv):
         batch: Tensor | None = None,
         lambda_max: Tensor | float | list[float] | None = None,
     ) -> Tensor:
-        """Returns [..., nodes, out_channels].
+        """Maps `x` [..., nodes, in_channels], or a sparse matrix, to [..., nodes, out_channels].
 
-        Args:
-            x: [..., nodes, in_channels], or a sparse matrix.
-            edge_index: An edge list [2, edges], a sparse adjacency whose rows receive, a Graph or
-                ShardedGraph, or the result of `scaled_laplacian`.
-            edge_weight: [edges], for an edge list or an unweighted graph.
-            batch: [nodes], each node's graph, where `lambda_max` has a number for each graph.
-            lambda_max: By default, twice the Laplacian's largest entry.
-
-        Raises:
-            TypeError, ValueError: An argument has the wrong type, shape or device.
-            IndexError: An edge names a node that `x` lacks, or `batch` a graph with no lambda_max.
+        `edge_index` may also be a sparse adjacency whose rows receive, a Graph or ShardedGraph, or
+        the result of `scaled_laplacian`. With `batch`, `lambda_max` has a number for each graph.
         """
         return cheb_forward(edge_index, self, x, edge_weight, batch, lambda_max)
 

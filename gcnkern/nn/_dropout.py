@@ -9,15 +9,7 @@ from gcnkern._dropout import dropout
 
 
 class Dropout(torch.nn.Dropout):
-    """`torch.nn.Dropout` through `gcnkern.dropout`: faster on the CPU, and `input` may be sparse.
-
-    Args:
-        p: The probability of a zero.
-        inplace: Whether to overwrite the input.
-
-    Raises:
-        ValueError: If `p` is not between 0 and 1.
-    """
+    """`torch.nn.Dropout` through `gcnkern.dropout`: faster on the CPU, and for sparse input too."""
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():

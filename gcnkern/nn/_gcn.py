@@ -22,17 +22,7 @@ from gcnkern.nn._linear import make_linear
 
 
 class GCNConv(CachedConv):
-    """D^-1/2 (A + I) D^-1/2 x W + bias, with the arguments and results of PyG's GCNConv.
-
-    Args:
-        in_channels, out_channels: The features' widths. -1 takes the former from the first call.
-        improved: Added self-loops weigh 2. As in PyG, an unweighted edge list ignores it.
-        cached: The first graph answers every later call, unless its weights learn.
-        add_self_loops: Defaults to `normalize`, which it needs.
-        normalize: False uses the weights as they are, and allows a rectangular graph.
-        bias: Whether to add a learned vector.
-        **kwargs: PyG's `flow`, `node_dim`, `decomposed_layers` and `aggr`, which must be a sum.
-    """
+    """D^-1/2 (A + I) D^-1/2 x W + bias, with the arguments and results of PyG's GCNConv."""
 
     def __init__(
         self,
@@ -68,17 +58,10 @@ class GCNConv(CachedConv):
     def forward(
         self, x: Tensor, edge_index: Tensor | Graph | GraphProxy, edge_weight: Tensor | None = None
     ) -> Tensor:
-        """Returns [..., nodes, out_channels].
+        """Maps `x` [..., nodes, in_channels], or a sparse matrix, to [..., nodes, out_channels].
 
-        Args:
-            x: [..., nodes, in_channels], or a sparse matrix.
-            edge_index: An edge list [2, edges], a sparse adjacency whose rows receive, a Graph or
-                ShardedGraph, or the result of `gcn_normalize`.
-            edge_weight: [edges], for an edge list or an unweighted graph.
-
-        Raises:
-            TypeError, ValueError: An argument has the wrong type, shape or device.
-            IndexError: An edge names a node that `x` lacks.
+        `edge_index` may also be a sparse adjacency whose rows receive, a Graph or ShardedGraph, or
+        the result of `gcn_normalize`.
         """
         return gcn_forward(edge_index, self, x, edge_weight)
 

@@ -19,21 +19,11 @@ from gcnkern.nn._structured import Structured
 
 
 class LocallyConnected(Structured):
-    """A convolution whose weights are not shared between nodes.
+    """A convolution of [..., nodes, in_channels] whose weights are not shared between nodes.
 
     A node's neighbourhood is itself and the nodes that send to it with a weight above `threshold`.
     Column e of `edge_index` names a neighbour and its node, and `weight[e]` is their own
     [out_channels, in_channels] matrix. `bias` is [nodes, out_channels].
-
-    Args:
-        in_channels, out_channels: A call maps [..., nodes, in_channels] to
-            [..., nodes, out_channels].
-        graph: A square adjacency, of which the layer keeps the neighbourhoods.
-        threshold: At least 0.
-        bias: Whether to add a learned vector at each node.
-
-    Raises:
-        TypeError, ValueError: An argument is not such, or `x` does not fit the layer.
     """
 
     _buffer_name = "edge_index"

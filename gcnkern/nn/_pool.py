@@ -18,13 +18,8 @@ _REDUCTIONS = ("max", "mean", "sum")
 class GraphPool(Structured):
     """Reduces [..., nodes, features] to [..., clusters, features] by "max", "mean" or "sum".
 
-    Args:
-        clusters: int32 or int64 [nodes], each node's cluster, as `coarsen` or PyG's `batch` vector
-            gives it. Give it here if it is fixed, or in each call. An empty cluster yields zeros.
-
-    Raises:
-        TypeError, ValueError: `clusters` is missing, or it and `x` do not fit.
-        IndexError: A cluster is negative.
+    `clusters` [nodes] names each node's cluster, as `coarsen` or PyG's `batch` vector does. Give it
+    here if it is fixed, or in each call. An empty cluster yields zeros.
     """
 
     _buffer_name = "clusters"

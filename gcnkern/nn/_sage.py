@@ -23,19 +23,7 @@ _AGGREGATIONS = ("mean", "sum", "add", "max", "min")
 
 
 class SAGEConv(Conv):
-    """W_l (the neighbours' aggregate) + W_r x + bias, as in PyG's SAGEConv.
-
-    Args:
-        in_channels: One width, or (source, target). -1 takes it from the first call.
-        out_channels: The output's width.
-        aggr: "mean", "sum" (also "add"), "max" or "min". "max" with `project` is GraphSAGE's
-            pooling aggregator.
-        normalize: Scales each output row to unit length.
-        root_weight: False leaves out W_r.
-        project: Passes the sources through a linear map and a ReLU first.
-        bias: Whether to add a learned vector.
-        **kwargs: PyG's `flow`, `node_dim` and `decomposed_layers`.
-    """
+    """W_l (the neighbours' "mean", "sum", "max" or "min") + W_r x + bias, as in PyG's SAGEConv."""
 
     _layer_with_messages = "PyG's SAGEConv"
 
@@ -88,17 +76,10 @@ class SAGEConv(Conv):
         edge_index: Tensor | Graph,
         size: tuple[int | None, int | None] | None = None,
     ) -> Tensor:
-        """Returns [..., targets, out_channels].
+        """Maps `x` [..., nodes, in_channels], or a sparse matrix, to [..., targets, out_channels].
 
-        Args:
-            x: [..., nodes, in_channels], a sparse matrix, or a pair (x_source, x_target) whose
-                second item may be None.
-            edge_index: An edge list [2, edges], or a sparse adjacency or Graph whose rows receive.
-            size: The numbers of source and target nodes.
-
-        Raises:
-            TypeError, ValueError: An argument has the wrong type, shape or device.
-            IndexError: An edge names a node that does not exist.
+        `x` and `size` may be pairs of (source, target). `edge_index` may also be a sparse adjacency
+        or a Graph, whose rows receive.
         """
         source, target = _as_pair(x, "x")
         first = self.lin if self.project else self.lin_l

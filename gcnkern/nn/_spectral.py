@@ -16,16 +16,6 @@ class SpectralConv(torch.nn.Module):
 
     `weight[:, i, j]` is F_ij, one multiplier for each frequency. With `num_coefficients` it holds
     that many, evenly spaced among the frequencies, and a cubic spline gives the rest.
-
-    Args:
-        in_channels, out_channels: A call maps [..., nodes, in_channels] to
-            [..., nodes, out_channels].
-        basis: A `FourierBasis`, which layers may share.
-        num_coefficients: At most the number of frequencies, which is the default.
-        bias: Whether to add a learned vector.
-
-    Raises:
-        TypeError, ValueError: An argument is not such, or `x` does not fit the layer.
     """
 
     bias: Tensor | None
