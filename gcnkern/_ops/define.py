@@ -12,16 +12,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from gcnkern._backend import kernels, selection
+from gcnkern._backend import kernels
+from gcnkern._backend.selection import is_native
 from gcnkern._backend.torch_internals import (
+    EAGER,
     TORCH_ONLY,
     TRACED,
     TRANSFORMED,
     Mode,
-    any_requires_grad,
     mode_of,
     pytree,
     retains_graph,
@@ -40,11 +41,11 @@ _IN_SCHEMA = {
 
 def route(x: Tensor, in_op: bool = False) -> Mode:
     """How an operation on `x` runs. Only the body of its own traced op is not traced again."""
-    mode, is_native = mode_of(x), selection.is_native(x)
+    mode, has_kernels = mode_of(x), is_native(x)
     # torch caches compiled code by the graph that Dynamo saw, so the back end must show in it.
-    if mode is TRACED and not in_op and (is_native or not is_dynamo_compiling()):
+    if mode is TRACED and not in_op and (has_kernels or not is_dynamo_compiling()):
         return TRACED
-    if not is_native:
+    if not has_kernels:
         return TORCH_ONLY
     return Mode.SIMULATED if mode is TRACED else mode
 
@@ -104,14 +105,21 @@ class Operation:
         self.on_operator, self.on_pattern = (arguments[0] == kind for kind in _IN_SCHEMA)
         self.on_graph = self.on_operator or self.on_pattern
         self.ends_in_list = arguments[-1].startswith("Tensor[]")
+        last = max(place for place, name in enumerate(self.names) if name in self.tensors)
+        self.tensor_span = slice(int(self.on_graph), None if self.ends_in_list else last + 1)
         if self.on_graph:
             schema = schema.replace(arguments[0], _IN_SCHEMA[arguments[0]], 1)
         self.op = composite_op(schema, self._in_op)
 
     def __call__(self, *args: Any, in_op: bool = False) -> Any:
         first, kernel = args[0], self.kernel
-        mode = route(args[1] if self.on_graph else first, in_op)
-        if self.on_graph and (first.pattern if self.on_operator else first).is_shard:
+        x = args[1] if self.on_graph else first
+        mode = mode_of(x)
+        if mode is not EAGER or not is_native(x):
+            mode = route(x, in_op)
+        # Autograd sees only the tensors that are arguments by themselves.
+        pattern, weight, diagonal = first[:3] if self.on_operator else (first, None, None)
+        if self.on_graph and pattern.is_shard:
             if self.shard is None:
                 return self.fallback(*args)
             kernel = self.shard
@@ -119,15 +127,14 @@ class Operation:
             return self.op(*self._for_op(*args))
         elif mode is TORCH_ONLY or (mode is TRANSFORMED and self.jvp is None):
             return self.fallback(*args)
-        # Autograd sees only the tensors that are arguments by themselves.
-        inputs = (first[1], first[2], *args) if self.on_operator else (None, None, *args)
         if mode is TRANSFORMED:
-            return _Transformed.apply(self, kernel, *inputs)[0]
-        if not (torch.is_grad_enabled() and any_requires_grad(*inputs)):
-            return kernel(*args)
-        if self.backward is None:
-            return self.fallback(*args)
-        return _Recorded.apply(self, kernel, *inputs)
+            return _Transformed.apply(self, kernel, weight, diagonal, *args)[0]
+        for value in (weight, diagonal, *args[self.tensor_span]) if is_grad_enabled() else ():
+            if value is not None and getattr(value, "requires_grad", False):
+                if self.backward is None:
+                    return self.fallback(*args)
+                return _Recorded.apply(self, kernel, weight, diagonal, *args)
+        return kernel(*args)
 
     def _for_op(self, first: Any, *rest: Any) -> tuple[Any, ...]:
         if self.ends_in_list:
