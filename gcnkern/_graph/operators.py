@@ -102,7 +102,7 @@ def _kernel(pattern: Pattern, weight: Any, dtype: torch.dtype, formula: Formula)
     by_column = pattern.by_column_if_sorted
     if by_column is None and formula.by_column and not devices.is_host(pattern.by_row.order):
         by_column = pattern.by_column  # a GPU cannot sum in a fixed order without it
-    sides = pattern.by_row if by_column is None else pattern.by_row + by_column
+    sides = [*pattern.by_row, *(by_column or ())]  # torch reads a list sooner than a NamedTuple
     listed, by_row, *rest = kernels.normalize(
         sides, weight, pattern.has_loops, dtype is torch.float64, *formula
     )
