@@ -8,6 +8,8 @@ namespace {
 // So many rows are summed in float32, and their sums in float64.
 constexpr int64_t kSummedRows = 32;
 constexpr int kSummedVectors = 4;
+// A larger output would not stay in the cache, so it is written past it.
+constexpr int64_t kFewestStreamed = 4 << 20;
 constexpr int kLanes = Simd<float>::kLanes;
 
 // Squares are taken about the block's own first row, so that a large mean cancels nothing.
@@ -71,6 +73,9 @@ void write_rows(const ColumnPass pass, Range rows) {
   const T* grad = static_cast<const T*>(pass.batch.grad);
   T* y = static_cast<T*>(pass.y);
   const Tail<float> rest(width - whole);
+  const bool is_streamed = std::is_same_v<T, float> && whole == width &&
+                           pass.batch.rows * width >= kFewestStreamed &&
+                           reinterpret_cast<uintptr_t>(y) % kCacheLine == 0;
   for (int64_t start = rows.begin * width; start < rows.end * width; start += width) {
     const auto write = [&](int64_t at, auto... tail) GCNKERN_INLINE_LAMBDA {
       Floats sum = F::load(pass.offset + at, tail...);
@@ -81,11 +86,13 @@ void write_rows(const ColumnPass pass, Range rows) {
       const Floats distance =
           Simd<T>::load(x + start + at, tail...) - F::load(pass.center + at, tail...);
       sum = multiply_add(distance, F::load(pass.slope + at, tail...), sum);
+      if (is_streamed) return stream_vector(y + start + at, sum);
       Simd<T>::store(y + start + at, sum, tail...);
     };
     for (int64_t at = 0; at < whole; at += kLanes) write(at);
     if (whole < width) write(whole, rest);
   }
+  if (is_streamed) finish_streaming();
 }
 
 template <typename T>

@@ -57,7 +57,11 @@ void project_first(const ThreadPool& pool, const Operator& op, const Convolution
 
 void convolve(const ThreadPool& pool, const Operator& op, const Convolution& layer,
               const float* bias, float* y, Workspace& workspace) {
-  if (layer.outputs < layer.inputs) return project_first(pool, op, layer, bias, y, workspace);
+  // At equal widths the order matters only to x's zeros, which a sparse product would fill in.
+  const Linear projection{op.csr.cols, {{layer.x}, layer.inputs}, {{y}, layer.outputs}, {}};
+  if (layer.outputs < layer.inputs || (layer.outputs == layer.inputs && skips_zeros(projection))) {
+    return project_first(pool, op, layer, bias, y, workspace);
+  }
   Linear linear{op.csr.rows, {}, {{y}, layer.outputs}, {layer.weights, layer.inputs}};
   linear.x = lazy_terms(pool, op, layer, layer.x, layer.inputs, linear, workspace);
   linear_forward(pool, linear, bias, workspace);

@@ -13,7 +13,9 @@ static_assert(kDropoutTask % kGroup == 0);
 
 // Compares the group's numbers with p, a binary digit at a time, until p or the ties run out. That
 // is exact for any p, and takes one random bit an element at p = 0.5 and about twelve at worst.
-GCNKERN_INLINE Bits kept_in_group(int64_t start, uint64_t key, double p) {
+template <typename Meanwhile>
+GCNKERN_INLINE Bits kept_in_group(int64_t start, uint64_t key, double p,
+                                  const Meanwhile& meanwhile) {
   const uint64_t first = start / 128;
   Words counters{};
   for (int lane = 0; lane < kCounters; ++lane) counters[lane] = lane;
@@ -21,6 +23,7 @@ GCNKERN_INLINE Bits kept_in_group(int64_t start, uint64_t key, double p) {
   const Words none{}, upper = none + static_cast<uint32_t>(first >> 32);
   Bits kept{{~none, ~none, ~none, ~none}}, tied = kept;
   for (uint32_t digit = 0; p > 0; ++digit) {
+    meanwhile(digit);
     const Bits random = philox({{counters, upper, none + digit, none}}, key);
     const uint32_t is_set = p >= 0.5;
     p = 2 * p - is_set;
@@ -82,7 +85,16 @@ void drop_range(const Dropout& dropout, Range range) {
     S::store(y + at, value * factor, tail...);
   };
   for (int64_t start = range.begin; start < range.end; start += kGroup) {
-    const Bits kept = kept_in_group(start, dropout.key, dropout.p);
+    // The group's memory arrives while its digits are drawn.
+    const auto fetch = [&](uint32_t digit) __attribute__((always_inline)) {
+      constexpr int64_t kShare = kGroup / 8;
+      if (digit >= 8) return;
+      const int64_t at = start + digit * kShare;
+      prefetch_bytes<false>(x + at, kShare * sizeof(T));
+      if (kGated && gate != x) prefetch_bytes<false>(gate + at, kShare * sizeof(T));
+      if (!is_streamed) prefetch_bytes<true>(y + at, kShare * sizeof(T));
+    };
+    const Bits kept = kept_in_group(start, dropout.key, dropout.p, fetch);
     const auto word_at = [&](uint64_t index) { return kept.word[index / 32 % 4][index / 128]; };
     const int64_t count = std::min(kGroup, range.end - start);
     int64_t done = 0;

@@ -178,10 +178,13 @@ bool prefers_x_left(const Linear& linear, double x_share, double y_share) {
 
 }  // namespace
 
+bool skips_zeros(const Linear& linear) {
+  return repays_skipping(nonzero_share(linear.x, linear.rows), linear.y.width);
+}
+
 bool outruns_blas(const Linear& linear) {
 #if defined(__x86_64__)
-  const int64_t weights = weight_size(linear);
-  if (__builtin_cpu_is("amd") && weights <= 1 << 18 && linear.rows >= weights / 128) return true;
+  if (__builtin_cpu_is("amd") && weight_size(linear) <= 1 << 18) return true;
 #endif
   return repays_skipping(2 * nonzero_share(linear.x, linear.rows), linear.y.width);
 }

@@ -54,6 +54,10 @@ struct Linear {
   std::function<void(Range rows, float* target)> make_last_term = nullptr;
 };
 
+// Whether x has so many zeros that the forward product leaves them out. This and the next read
+// only x and the sizes.
+bool skips_zeros(const Linear&);
+
 // Whether even a large weight gains. A BLAS is near the peak there, but it multiplies every zero,
 // and MKL does not use its best kernels on AMD's processors.
 bool outruns_blas(const Linear&);

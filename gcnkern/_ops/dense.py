@@ -25,7 +25,9 @@ from gcnkern._ops.fallback import moved_dim
 # Weights up to the first size gain on any input, and those up to the second on some.
 _SMALL_WEIGHTS, _MOST_WEIGHTS = 2**16, 2**22
 _FEWEST_ROWS = 512
-_FEWEST_OUTPUTS = 2
+# torch is quick with a single output, and very slow in bfloat16.
+_FEWEST_INPUTS_OF_ONE_OUTPUT = 2**21
+_FEWEST_ROUNDED_PRODUCTS = 2**17
 # Narrower terms are multiplied as one joined matrix.
 NARROWEST_TERM = 8
 # The instruction sets on which the kernel has been timed against torch's BLAS.
@@ -50,10 +52,15 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
     if not ((_may_round(x) if rounds else x.dtype is torch.float32) and _takes(x, weight)):
         return False
     if is_dynamo_compiling():
-        return size <= _SMALL_WEIGHTS
-    if size > _MOST_WEIGHTS or x.numel() < _FEWEST_ROWS * x.shape[-1]:
+        return size <= _SMALL_WEIGHTS and weight.shape[0] > 1
+    rows = x.numel() // x.shape[-1]
+    if rounds:
+        return rows * size >= _FEWEST_ROUNDED_PRODUCTS and size <= _MOST_WEIGHTS
+    if rows < _FEWEST_ROWS or size > _MOST_WEIGHTS:
         return False
-    return rounds or size <= _SMALL_WEIGHTS or kernels.outruns_blas(x, size // x.shape[-1])
+    if weight.shape[0] == 1:
+        return x.numel() >= _FEWEST_INPUTS_OF_ONE_OUTPUT
+    return size <= _SMALL_WEIGHTS or kernels.outruns_blas(x, size // x.shape[-1])
 
 
 def suits(x: Tensor, weight: Tensor, count: int) -> bool:
@@ -61,6 +68,7 @@ def suits(x: Tensor, weight: Tensor, count: int) -> bool:
     return (
         x.dtype is torch.float32
         and _takes(x, weight)
+        and weight.shape[0] > 1
         and weight.numel() * count <= _SMALL_WEIGHTS
         and not is_autocasting(x)
     )
@@ -74,7 +82,7 @@ def _takes(x: Tensor, weight: Tensor) -> bool:
         and type(x) in PLAIN_TENSORS
         and x.layout is torch.strided
         and x.numel() > 0
-        and weight.shape[0] >= _FEWEST_OUTPUTS
+        and weight.numel() > 0
         and selection.cpu_backend in FASTER_ON
         and devices.is_host(x)
     )

@@ -17,14 +17,17 @@ from gcnkern._backend.torch_internals import entries_of
 from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
 from gcnkern._dropout import dropout
 from gcnkern._graph import reuse
-from gcnkern._ops import dense, pooling, products
+from gcnkern._ops import batch_norm, dense, pooling, products
 
 # Below these, the Python around a kernel costs more than the kernel saves.
 FEWEST_PRODUCTS = 2**12  # entries times features
+FEWEST_DENSE_PRODUCTS = 2**21  # torch takes as long for a few outputs as for 32
 FEWEST_POOLED = 2**16
+FEWEST_STANDARDIZED = 2**19
 FEWEST_DROPPED = 2**11
 
 _SMALL = "too small to gain"
+_AS_FAST = "torch's is as fast at this size, dtype or device"
 _LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 
 
@@ -48,9 +51,14 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
         return out + bias.to(out.dtype) if type(out) is Tensor and bias is not None else out
     if input.dim() < 2 or (input.shape[-1], input.device) != (weight.shape[1], weight.device):
         return None
-    if not (dense.is_faster(input, weight) and (bias is None or dense.is_plain_bias(bias, weight))):
-        return "torch's is as fast at this size, dtype or device"
+    if not (_gains(input, weight) and (bias is None or dense.is_plain_bias(bias, weight))):
+        return _AS_FAST
     return dense.own_linear(input, weight, bias, 0, 0)
+
+
+def _gains(x: Tensor, weight: Tensor) -> bool:
+    is_large = x.numel() * max(weight.shape[0], 32) >= FEWEST_DENSE_PRODUCTS
+    return (is_large or dense.is_autocasting(x)) and dense.is_faster(x, weight)
 
 
 def _matmul(input: Any, other: Any = None, **options: Any) -> Any:
@@ -67,6 +75,24 @@ def _matmul(input: Any, other: Any = None, **options: Any) -> Any:
 def _mm(input: Any, mat2: Any = None, *rest: Any, **options: Any) -> Any:
     is_matrix = type(input) in PLAIN_TENSORS and input.dim() == 2
     return _matmul(input, mat2) if is_matrix and not (rest or options) else None
+
+
+def _addmm(input: Any, mat1: Any = None, mat2: Any = None, *rest: Any, **scales: Any) -> Any:
+    """A product plus a bias, or GCNII's, which adds its own left side."""
+    beta, alpha = scales.pop("beta", 1), scales.pop("alpha", 1)
+    if rest or scales or not all(map(_is_dense, (input, mat1, mat2))):
+        return None
+    if (mat1.dim(), mat2.dim()) != (2, 2) or not {type(beta), type(alpha)} <= {int, float}:
+        return None
+    if input.dim() == beta == alpha == 1:
+        return _linear(mat1, mat2.t(), input)
+    is_square = mat2.shape == (mat1.shape[1],) * 2 and mat2.device == mat1.device
+    if input is not mat1 or not is_square or alpha == 0:  # torch then ignores the product's NaN
+        return None
+    if dense.is_autocasting(input) or not _gains(input, mat2):
+        return _AS_FAST
+    identity = torch.eye(len(mat2), dtype=mat2.dtype, device=mat2.device)
+    return dense.own_linear(input, identity.mul_(beta).add(mat2, alpha=alpha).t(), None, 0, 0)
 
 
 def _sparse_mm(sparse: Any, dense: Any, *rest: Any, **options: Any) -> Any:
@@ -133,6 +159,15 @@ def _pool(target: Any, dim: Any, index: Any, x: Any, reduction: str) -> Any:
     return target.copy_(pooling.extremum(operator, x, target.clone(), reduction == "min"))
 
 
+def _batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any) -> Any:
+    """torch hands over every option, by name."""
+    names = "weight", "bias", "training", "momentum", "eps"
+    arguments = input, running_mean, running_var, *map(options.get, names)
+    if input.numel() < FEWEST_STANDARDIZED or not batch_norm.suits(*arguments):
+        return _AS_FAST
+    return batch_norm.batch_norm(*arguments)
+
+
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     if type(input) not in PLAIN_TENSORS or type(p) is not float or not (training and 0 < p < 1):
         return None
@@ -152,6 +187,9 @@ HANDLERS: Handlers = {
     Tensor.mm: ("torch.mm", _mm),
     torch.matmul: ("torch.matmul", _matmul),
     Tensor.matmul: ("torch.matmul", _matmul),
+    torch.addmm: ("torch.addmm", _addmm),
+    Tensor.addmm: ("torch.addmm", _addmm),
+    functional.batch_norm: ("F.batch_norm", _batch_norm),
     Tensor.scatter_add_: ("scatter_add_", _scatter_add),
     Tensor.scatter_reduce_: ("scatter_reduce_", _scatter_reduce),
 }

@@ -12,6 +12,7 @@ from scope_cases import NODES, WIDTH, Calls, Net, adjacency, compare, features, 
 import gcnkern
 from gcnkern import accelerate, report
 from gcnkern._backend import kernels
+from gcnkern._ops.dense import FASTER_ON
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -150,11 +151,14 @@ def test_a_scatter_of_single_elements_is_left_alone():
         lambda x, w: F.linear(input=x.view(2, -1, WIDTH), weight=w),
         lambda x, w: x @ w.t(),
         lambda x, w: torch.mm(x, w.t().contiguous()),
+        lambda x, w: torch.addmm(w[:, 0], x, w.t()),
+        lambda x, w: torch.addmm(x, x, w.repeat(2, 1), beta=0.7, alpha=0.3),
+        lambda x, w: x.addmm(x, mat2=w.repeat(2, 1), beta=0),
     ],
 )
 def test_dense_products(dense):
     found = compare(dense, features(2100, WIDTH), features(32, WIDTH))
-    is_timed = gcnkern.backend() in ("avx2", "avx512")
+    is_timed = gcnkern.backend() in FASTER_ON
     assert [verdict == "yes" for verdict in found.values()] == [is_timed]
 
 
@@ -167,6 +171,10 @@ def test_dense_products(dense):
         lambda x, w: x[0] @ w.t(),
         lambda x, w: x.view(2, -1, WIDTH) @ w.view(2, WIDTH, -1),
         lambda x, w: x[:0] @ w.t(),
+        lambda x, w: F.linear(x, w[:0]).sum() + w,
+        lambda x, w: torch.addmm(w[:, 0], x, w.t(), beta=2),
+        lambda x, w: torch.addmm(x.cos(), x, w.repeat(2, 1)),
+        lambda x, w: torch.addmm(x, x, w.repeat(2, 1), alpha=0),
         lambda x, w: torch.mm(x.detach(), w.detach().t(), out=torch.empty(0)) * w[0, 0] + x[0, 0],
     ],
 )
@@ -183,6 +191,10 @@ def test_other_forms_are_torchs(call):
         lambda x: F.linear(x, x[:, :7]),
         lambda x: F.linear(x, x[:9].double()),
         lambda x: F.linear(x, x[:9], x[0]),
+        lambda x: torch.addmm(x, x, x[:WIDTH, :7]),
+        lambda x: F.batch_norm(x.repeat(16, 1), None, None),
+        lambda x: F.batch_norm(x.repeat(16, 1), x[0].detach(), x[0, 1:].detach()),
+        lambda x: F.batch_norm(x.repeat(16, 1).view(1, -1), None, None, training=True),
         lambda x: F.dropout(x, 1.5),
         lambda x: F.dropout(x.long(), 0.5),
         lambda x: F.dropout(x, 0.5, inplace=True),
@@ -196,6 +208,18 @@ def test_errors_are_torchs(call):
         call(features())
     with pytest.raises(torchs.type, match=re.escape(str(torchs.value)[:24])):
         accelerate(Calls(call), dropout=True)(features())
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"track_running_stats": False}])
+def test_batch_norm_keeps_torchs_running_statistics(options):
+    plain, ours = torch.nn.BatchNorm1d(WIDTH, **options), torch.nn.BatchNorm1d(WIDTH, **options)
+    accelerate(ours)
+    for training in (True, True, False):
+        x = features(8200, WIDTH) * 3 + 2
+        assert_close(ours.train(training)(x), plain.train(training)(x))
+        assert (verdicts(ours)["F.batch_norm"] == "yes") == (gcnkern.backend() in FASTER_ON)
+    for found, expected in zip(ours.buffers(), plain.buffers(), strict=True):
+        torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

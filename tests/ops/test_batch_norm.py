@@ -50,6 +50,10 @@ def test_widths_and_row_counts(training, dtype):
         assert_as_torchs([x.to(dtype), *vectors], training)
 
 
+def test_an_output_too_large_for_the_cache():
+    assert_as_torchs(operands(2**14, 256), True)
+
+
 def test_absent_parameters_and_running_moments():
     for absent in [(1, 2), (3,), (4,), (1, 2, 3, 4)]:
         tensors = [None if at in absent else one for at, one in enumerate(operands(300, 12))]

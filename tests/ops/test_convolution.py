@@ -59,6 +59,15 @@ def test_the_native_layer(instruction_set, first, count):
         assert_near(found, in_float64(graph, tensors, first, grad))
 
 
+@pytest.mark.parametrize(("first", "count"), ORDERS)
+def test_features_that_are_mostly_zeros(first, count):
+    for inputs, outputs in [(70, 70), (150, 20), (20, 70)]:
+        graph, tensors = problem(500, inputs, outputs, count)
+        tensors[0] *= torch.rand(500, inputs) < 0.1
+        arguments = graph, tensors, first, torch.randn(500, outputs).relu()
+        assert_near(natively(*arguments), in_float64(*arguments))
+
+
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_each_gradient_alone(wanted):
     arguments = *problem(300, 9, 9, 2), 0, torch.randn(300, 9)
