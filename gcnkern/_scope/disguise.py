@@ -7,7 +7,10 @@ from typing import Any
 
 
 def disguised(method: Any, shown: Any) -> Any:
-    """A copy of `method` that TorchScript and `inspect` take for `shown`. It may use no global."""
+    """A copy of `method` that TorchScript and `inspect` take for `shown`.
+
+    It may use no global. What it captures would hide a global of `shown` that has the same name.
+    """
     # TorchScript reads the source of `__wrapped__`, but looks its names up in these globals.
     names = getattr(shown, "__globals__", {})
     if captured := _captured(shown):

@@ -47,9 +47,7 @@ class Entry:
         return module
 
     def run(self, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
-        if self.role == DROPOUT:
-            return mode.run_outside(_drop, module, method, args, kwargs)
-        if self.role == OUTSIDE:
+        if self.role in (OUTSIDE, DROPOUT):
             return mode.run_outside(method, *args, **kwargs)
         return mode.run_inside(module, self.role == DROPPING, method, args, kwargs)
 
@@ -78,28 +76,28 @@ class Entry:
 
 
 def _front(name: str) -> Any:
-    """It calls whatever the class has at that moment. `disguised` leaves it no globals."""
-    is_compiling, bound, drop, drops = is_under_compile, _bound, _drop, DROPOUT
+    """It calls whatever the class has at that moment."""
+    captured_by_gcnkern = name, _bound, is_under_compile
 
     def front(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
+        name, bound, is_compiling = captured_by_gcnkern
         module = entry.module()
-        method = bound(module, name)
-        if not is_compiling():
-            return entry.run(module, method, args, kwargs)
+        method = bound(module, name, entry.role)
         return (
-            drop(module, method, args, kwargs) if entry.role == drops else method(*args, **kwargs)
+            method(*args, **kwargs) if is_compiling() else entry.run(module, method, args, kwargs)
         )
 
     return front
 
 
-def _bound(module: Any, name: str) -> Any:
+def _bound(module: Any, name: str, role: str) -> Any:
     """Not a method, which after a graph break torch.compile would look up on the module again."""
     function = getattr(module.__class__, name)
-    return partial(function, module) if isinstance(function, FunctionType) else function
+    method = partial(function, module) if isinstance(function, FunctionType) else function
+    return partial(_drop, module, method) if role == DROPOUT else method
 
 
-def _drop(module: Any, method: Any, args: Any, kwargs: Any) -> Any:
+def _drop(module: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A module's dropout is ours in each call, so a checkpoint repeats it."""
     x = args[0] if len(args) == 1 and not kwargs else None
     is_torchs = (

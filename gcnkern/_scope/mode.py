@@ -42,6 +42,8 @@ FUNCTIONAL = {name: torchs_own(one) for name, one in vars(functional).items() if
 
 
 class Scope(TorchFunctionMode):
+    is_on = False
+
     def __init__(self, drops: bool, outcomes: Outcomes) -> None:
         self.outcomes = outcomes
         self.handlers = calls.WITH_DROPOUT if drops else calls.HANDLERS
@@ -83,6 +85,7 @@ def run_inside(module: Any, drops: bool, method: Any, args: Any, kwargs: Any) ->
         if reason := _obstacle(module, (*args, *kwargs.values())):
             scope.outcomes[ALL_FUNCTIONS, reason] = None
         else:
+            scope.is_on = True
             torch_internals.push_mode(scope)
         return method(*args, **kwargs)
     finally:
@@ -101,6 +104,18 @@ def run_outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         return function(*args, **kwargs)
     finally:
         torch_internals.push_mode(suspended)
+
+
+def run_again_inside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For the user's code that ours calls."""
+    scope = thread.scope
+    if scope is None or not scope.is_on or torch_internals.has_other_modes():
+        return function(*args, **kwargs)
+    try:
+        torch_internals.push_mode(scope)
+        return function(*args, **kwargs)
+    finally:
+        torch_internals.remove_mode(scope)
 
 
 def _obstacle(module: Any, given: Iterable[Any]) -> str | None:

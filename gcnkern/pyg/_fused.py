@@ -15,7 +15,7 @@ from torch_geometric.nn import conv
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._backend.torch_internals import child_of, constant_when_compiled
-from gcnkern._checks import INDEX_DTYPES, PLAIN_TENSORS
+from gcnkern._checks import INDEX_DTYPES
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.proxy import GraphProxy
 from gcnkern._ops import recurrences
@@ -163,7 +163,7 @@ def _operator(layer: Any, x: Tensor, edges: Any, weight: Any) -> Operator | None
             return None
         operator = _substitutes.operator_of(edges, x)
         return operator if isinstance(operator, Operator) else None
-    if weight is not None and not _is_vector_for(weight, edges, x):
+    if weight is not None and not _operators.is_vector_for(weight, edges, x):
         return None
     if any(size not in (None, nodes) for size in _internals.declared_sizes(layer, edges)):
         return None
@@ -171,11 +171,3 @@ def _operator(layer: Any, x: Tensor, edges: Any, weight: Any) -> Operator | None
         return _operators.of_list(edges, reverse, (nodes, nodes), weight, x)
     except IndexError:  # PyG has its own words for this
         return None
-
-
-def _is_vector_for(weight: Any, edges: Tensor, x: Tensor) -> bool:
-    return (
-        type(weight) in PLAIN_TENSORS
-        and (weight.layout, weight.dtype, weight.device) == (x.layout, x.dtype, x.device)
-        and weight.shape == edges.shape[1:]
-    )

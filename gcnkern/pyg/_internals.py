@@ -20,8 +20,8 @@ if TorchVersion(torch_geometric.__version__) < OLDEST:
 
 _GENERAL = vars(sys.modules[MessagePassing.__module__])
 _GATHER = "_index_select", "_index_select_safe"
-_STEPS = "message", "aggregate", "update"
-_LAYER = "forward", "propagate", "collect", "_check_input", "_set_size", *_GATHER, *_STEPS
+_PROPAGATE = "propagate", "collect", "_check_input", "_set_size", *_GATHER, "aggregate", "update"
+_LAYER = "forward", *_PROPAGATE, "message"
 _GATHERS_FOR = {"propagate": "message", "edge_updater": "edge_update"}
 _AGGREGATION = "__call__", "forward", "reduce"
 
@@ -34,6 +34,7 @@ STOOD_FOR: dict[str, tuple[tuple[str, ...], str]] = {
     "APPNP": ((*_LAYER, "message_and_aggregate"), "16f607b8 c2b2261a"),
     "GraphConv": (("message_and_aggregate",), "a6cb7090 203d6da6"),
     "EdgeIndex": (("matmul",), "286616a1"),
+    "propagate": (_PROPAGATE, "c0fb8e85 69596519"),
     "gather": (_GATHER, "317e3640 02c82933"),
     "general propagate": (("_orig_propagate", "_collect", "_lift"), "37384fae 25c53a21"),
     "aggregate": (("aggregate",), "b7b6c3b6"),
@@ -44,7 +45,7 @@ STOOD_FOR: dict[str, tuple[tuple[str, ...], str]] = {
     "Linear": (("forward",), "ffb0693d"),
     "gcn_norm": ((), "44713e91 809b8433"),
     "remove_self_loops": ((), "1f1aa8c5 86493e1e"),
-    "softmax": ((), "97531bf1 a602c139"),
+    "softmax": ((), "97531bf1 f3192e75 a602c139"),
     "spmm": ((), "2b8a51c6 3036fb50"),
 }
 
@@ -64,6 +65,7 @@ class Gathering(MessagePassing):
             MessagePassing._set_jittable_templates(self, raise_on_error)
         finally:
             self.__class__ = kind
+        self._update_fronts()
 
 
 def is_generated(names: dict[str, Any]) -> bool:

@@ -27,9 +27,10 @@ def put_in_front(kind: Any, name: str, eager: Step, compiled: Step | None = None
     Under torch.compile it passes it to `compiled`, or just calls it. TorchScript and `inspect` see
     the one that it inherits now.
     """
-    is_compiling = is_under_compile
+    captured_by_gcnkern = kind, name, eager, compiled, is_under_compile
 
     def method(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind, name, eager, compiled, is_compiling = captured_by_gcnkern
         inherited = getattr(super(kind, layer), name)
         step = compiled if is_compiling() else eager
         return inherited(*args, **kwargs) if step is None else step(inherited, layer, args, kwargs)

@@ -11,6 +11,7 @@ from gcnkern._backend.torch_internals import child_of, has_hooks, is_compiled
 from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
 from gcnkern.pyg import _internals
 from gcnkern.pyg._changes import change_in
+from gcnkern.pyg._methods import behind_ours
 
 # Below these, sorting a new graph and the Python around a kernel cost more than they save. The
 # path may not depend on earlier calls, since checkpointing repeats a call and expects the same one.
@@ -18,6 +19,7 @@ FEWEST_EDGES = 4096
 SEVERAL_HOPS = 4
 LEAST_WORK = {  # edges times features, and features
     "sum": (160_000, 3),
+    "plain sum": (2**15, 3),  # a whole propagate, with any number of edges
     "several hops": (1, 1),
     "unknown message": (2**20, 8),  # it may turn out to need the real x_j
     "scores": (2**16, 1),  # what edge_update gathers, and what softmax takes
@@ -66,7 +68,7 @@ def in_steps(piece: str, layer: Any, front: type | None = None) -> str | None:
 def _is_pygs_choice(layer: Any, method: Any, name: str) -> bool:
     """An explainer or `decomposed_layers` leaves one of the class's own on the layer."""
     function = method.__func__ if getattr(method, "__self__", None) is layer else None
-    if function is getattr(type(layer), name):
+    if function in (getattr(type(layer), name), behind_ours(type(layer), name)):
         return True
     is_general = name == "propagate" and function is _internals.general_propagate(layer)
     return is_general and not in_steps("general propagate", layer)

@@ -8,6 +8,7 @@ from torch import Tensor
 from gcnkern import _cache
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._checks import PLAIN_TENSORS
 from gcnkern._graph import reuse
 from gcnkern._ops import reductions
 from gcnkern._ops.operator import Operator
@@ -22,6 +23,14 @@ _FEWEST_KEPT = 2**14  # fewer weights are sorted faster than they are found agai
 def plain(index: Any) -> Tensor:
     """The tensor inside PyG's EdgeIndex or Index."""
     return index.as_tensor() if hasattr(index, "as_tensor") else index  # type: ignore[no-any-return]
+
+
+def is_vector_for(weight: Any, edges: Tensor, x: Tensor) -> bool:
+    return (
+        type(weight) in PLAIN_TENSORS
+        and (weight.layout, weight.dtype, weight.device) == (x.layout, x.dtype, x.device)
+        and weight.shape == edges.shape[1:]
+    )
 
 
 def of_list(edges: Tensor, reverse: bool, shape: Shape, weight: Any, x: Tensor) -> Operator:

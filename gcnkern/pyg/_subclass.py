@@ -13,7 +13,7 @@ from gcnkern._backend.torch_internals import is_under_compile
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.proxy import GraphProxy
 from gcnkern._scope import mode
-from gcnkern.pyg import _fused, _internals, _lazy, _obstacles, _propagate, _substitutes
+from gcnkern.pyg import _fused, _internals, _lazy, _obstacles, _plain_sum, _propagate, _substitutes
 from gcnkern.pyg._call import ON_KERNELS, note, run_as_call
 from gcnkern.pyg._methods import is_ours, names_substitutes, put_in_front, with_substitutes
 
@@ -50,6 +50,8 @@ class Accelerated(_internals.Gathering):
 
     def __prepare_scriptable__(self) -> Any:
         return convert(self, type(self))
+
+    _update_fronts = __prepare_scriptable__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         reduced = super().__reduce_ex__(max(protocol, 2))  # earlier ones have another form
@@ -97,8 +99,11 @@ def _update_methods(kind: Any) -> None:
             compiles = shortcut in (_fused.gcn_conv, _fused.cheb_conv)
             whole = eager if compiles else partial(_in_scope, eager)
             put_in_front(kind, name, partial(run_as_call, whole), eager if compiles else None)
+        elif name in ("propagate", "edge_updater"):
+            step = partial(_propagated, kind) if name == "propagate" else _plain
+            put_in_front(kind, name, partial(mode.run_outside, step))
         elif name == "aggregate" and kind is Accelerated:
-            put_in_front(kind, name, partial(mode.run_outside, _propagate.aggregate, kind))
+            put_in_front(kind, name, partial(_propagate.aggregate, kind))
         elif name == "edge_update" or (name == "message" and not _propagate.is_inert(method)):
             put_in_front(kind, name, partial(_confined, name == "message"))
         elif name == "message_and_aggregate" or (name != "__init__" and names_substitutes(method)):
@@ -128,11 +133,17 @@ def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
     return (method if is_short else with_substitutes(method))(*args, **kwargs)
 
 
+def _propagated(kind: type, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+    out = None if kind is Accelerated else _plain_sum.propagate(kind, layer, args, kwargs)
+    return method(*args, **kwargs) if out is None else out
+
+
 def _confined(may_stay_lazy: bool, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
     index = kwargs.get("index")
     if type(index) is torch.Tensor and index.numel() < _obstacles.FEWEST_EDGES:
-        return method(*args, **kwargs)  # which gets no stand-in
-    return _lazy.confine(with_substitutes(method), args, kwargs, may_stay_lazy)
+        return mode.run_again_inside(method, *args, **kwargs)  # which gets no stand-in
+    inside = partial(mode.run_again_inside, with_substitutes(method))
+    return _lazy.confine(inside, args, kwargs, may_stay_lazy)
 
 
 def _by_shortcut(kind: type, shortcut: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:

@@ -1,6 +1,5 @@
 """Each piece of PyG's code that a shortcut stands for. Run it to print the installed digests."""
 
-import torch
 from torch_geometric import EdgeIndex, utils
 from torch_geometric import nn as pyg
 from torch_geometric.nn.conv import gcn_conv
@@ -11,10 +10,11 @@ from gcnkern.pyg import _changes, _internals, accelerate
 def surveys():
     layers = pyg.GCNConv(1, 1), pyg.ChebConv(1, 1, 1), pyg.APPNP(1, 0.1), pyg.GraphConv(1, 1)
     owners = vars(pyg) | {type(layer).__name__: type(accelerate(layer)) for layer in layers}
-    owners |= dict.fromkeys(["gather", "general propagate", "aggregate"], owners["GCNConv"])
-    owners |= {"EdgeIndex": EdgeIndex, "Dropout": torch.nn.Dropout, "torch Linear": torch.nn.Linear}
+    owners |= dict.fromkeys(
+        ["gather", "propagate", "general propagate", "aggregate"], owners["GCNConv"]
+    )
     owners |= {"gcn_norm": gcn_conv.gcn_norm, "spmm": utils.spmm, "softmax": utils.softmax}
-    owners |= {"remove_self_loops": utils.remove_self_loops}
+    owners |= {"EdgeIndex": EdgeIndex, "remove_self_loops": utils.remove_self_loops}
     return {piece: _changes.Survey(piece, owners[piece]) for piece in _internals.STOOD_FOR}
 
 
