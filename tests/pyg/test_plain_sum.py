@@ -65,7 +65,7 @@ def test_errors_are_pygs(fault, count):
     edges, norm = torch.randint(NODES, (2, count)), features(count)
     edges[int(fault == "receiver"), 0] = {"negative": -1, "no weights": 0}.get(fault, NODES)
     arguments = features(NODES, 32), edges, None if fault == "no weights" else norm
-    with pytest.raises((IndexError, RuntimeError, AttributeError)) as pygs:
+    with pytest.raises((IndexError, ValueError, RuntimeError, AttributeError)) as pygs:
         Normed()(*arguments)
     with pytest.raises(pygs.type) as ours:
         accelerate(Normed())(*arguments)
