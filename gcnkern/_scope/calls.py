@@ -47,7 +47,8 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     if not (_is_dense(weight) and weight.dim() == 2 and (bias is None or _is_dense(bias))):
         return None
     if not _is_dense(input):
-        out = _product(input, weight.t())
+        fits = bias is None or dense.is_plain_bias(bias, weight)
+        out = _product(input, weight.t()) if fits else None
         return out + bias.to(out.dtype) if type(out) is Tensor and bias is not None else out
     if input.dim() < 2 or (input.shape[-1], input.device) != (weight.shape[1], weight.device):
         return None

@@ -20,16 +20,17 @@ from gcnkern._scope import calls
 ON_KERNELS = "on the kernels"
 ALL_FUNCTIONS = "(functions)"
 
-# The mode costs each of torch's calls a microsecond or two, which smaller inputs do not repay.
-FEWEST_ROWS, FEWEST_NUMBERS = 2**9, 2**15
+# The mode costs each of torch's calls some microseconds, which smaller tensors do not repay.
+FEWEST_NUMBERS = 2**17
 
-_SMALL = f"too small to gain: under {FEWEST_ROWS} nodes or edges"
+_SMALL = "the inputs are too small to gain"
 _REPEATABLE = "a checkpoint could repeat it outside the model's call"
 _TORCH = str(Path(torch.__file__).parent)
 
 Outcomes = dict[tuple[str, str], None]  # pairs of a function and how it ran, in order
 # Of the last call that started at each module.
 last_outcomes: weakref.WeakKeyDictionary[Any, Outcomes] = weakref.WeakKeyDictionary()
+_widths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def torchs_own(function: Any) -> Any:
@@ -134,13 +135,23 @@ def _obstacle(module: Any, given: Iterable[Any]) -> str | None:
 def _is_small(module: Any, given: Iterable[Any]) -> bool:
     """Indices alone do not tell, as the model then has its graph and features elsewhere."""
     held = _tensors_in(torch_internals.attributes_of(module), depth=0)
-    tells = False
+    width, tells = _width_of(module), False
     for tensor in (*_tensors_in(given), *(one for one in held if one.layout is not torch.strided)):
         shape = tensor.shape
-        if shape and (max(shape) >= FEWEST_ROWS or shape.numel() >= FEWEST_NUMBERS):
+        if max(shape.numel(), max(shape, default=0) * width) >= FEWEST_NUMBERS:
             return False
         tells = tells or tensor.is_floating_point() or len(shape) == 2 == shape[0]
     return tells
+
+
+def _width_of(module: Any) -> int:
+    """A guess at that of the hidden features. A lazy weight has no shape until it is used."""
+    if module not in _widths:
+        weights = list(module.parameters())
+        if any(map(torch.nn.parameter.is_lazy, weights)):
+            return 1
+        _widths[module] = max((min(one.shape) for one in weights if one.dim() == 2), default=1)
+    return _widths[module]
 
 
 def _tensors_in(values: Iterable[Any], depth: int = 3) -> Iterable[Tensor]:

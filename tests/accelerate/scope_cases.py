@@ -1,4 +1,4 @@
-"""Models in plain torch that are large enough for `accelerate` to watch."""
+"""Models in plain torch, and how to compare them with their accelerated copies."""
 
 import copy
 

@@ -65,13 +65,22 @@ def test_a_mode_that_the_model_leaves_on_stays_on():
     assert not is_watched()
 
 
-def test_small_inputs_leave_it_off():
+def test_small_inputs_leave_it_off(monkeypatch):
+    monkeypatch.undo()
     model, indices = accelerate(Calls(is_watched)), torch.arange(5)
     assert not model(features(30, WIDTH), torch.zeros(2, 60, dtype=torch.long))
-    assert verdicts(model)["(functions)"].startswith("no too small")
-    assert model({"x": [features()]}) and model(indices) and model()
+    assert verdicts(model)["(functions)"] == "no the inputs are too small to gain"
+    assert model({"x": [features(2048, WIDTH)]}) and model(indices) and model()
     model.adjacency = adjacency()
     assert model(features(30, WIDTH))
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_wide_weights_make_up_for_few_nodes(monkeypatch, width):
+    monkeypatch.undo()
+    model = Calls(is_watched)
+    model.layer = torch.nn.Linear(width, width)
+    assert accelerate(model)(features(600, 3)) == (width == 256)
 
 
 def test_the_models_other_methods_open_it():
@@ -267,7 +276,7 @@ def test_a_transformers_padding_stays_as_it_was():
 def test_it_needs_no_pyg():
     program = (
         "import sys, torch; sys.modules['torch_geometric'] = None; import gcnkern;"
-        "model = gcnkern.accelerate(torch.nn.Linear(64, 64)); model(torch.ones(600, 64));"
+        "model = gcnkern.accelerate(torch.nn.Linear(64, 64)); model(torch.ones(9000, 64));"
         "print(gcnkern.report(model))"
     )
     assert "F.linear" in subprocess.check_output([sys.executable, "-c", program], text=True)
