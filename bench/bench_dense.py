@@ -39,8 +39,8 @@ def bench_dense(case: Case, work: str, shape: tuple[int, int, int]) -> None:
 
     def ours() -> Any:
         if work != "forward":
-            kernels.dense_backward(grad, x, weight, 0, 0, False, True, True, True)
-        return kernels.dense(x, weight, bias, 0, 0, False, False)
+            kernels.dense_backward(grad, x, weight, 0, 0, False, False, True, True, True)
+        return kernels.dense(x, weight, bias, 0, 0, False)
 
     def rival(linear: Callable[..., Tensor]) -> Tensor:
         if work != "forward":  # oneDNN would have to transpose both sides for the weight's gradient

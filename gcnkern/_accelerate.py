@@ -10,6 +10,7 @@ import torch
 
 from gcnkern._backend.torch_internals import is_compiled
 from gcnkern._scope import entry, mode
+from gcnkern.nn._linear import Linear
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -44,7 +45,7 @@ def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
             layers.accelerate_layer(module, dropout)
         elif dropout and type(module) is torch.nn.Dropout:
             entry.entered(module, entry.DROPOUT)
-        elif isinstance(module, _KEPT_OUTSIDE) or type(module).__module__.startswith("gcnkern.nn"):
+        elif isinstance(module, _KEPT_OUTSIDE) or _is_our_layer(module):
             entry.entered(module, entry.OUTSIDE)
         elif dropout and _role_of(module) == entry.INSIDE:
             entry.entered(module, entry.DROPPING)
@@ -58,6 +59,11 @@ def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
             stacklevel=2,
         )
     return model
+
+
+def _is_our_layer(module: torch.nn.Module) -> bool:
+    """A layer would no longer fuse a linear map whose `forward` had a step in front."""
+    return type(module).__module__.startswith("gcnkern.nn") and not isinstance(module, Linear)
 
 
 def _outermost(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

@@ -145,13 +145,16 @@ std::tuple<Tensor, Tensor, Tensor> standardize_backward(Tensor grad, Tensor x, T
   return results;
 }
 
-Stack like(const Stack& stack, int64_t rows, const void* data, Dtype dtype) {
-  STD_TORCH_CHECK(dtype == Dtype::kFloat32 || stack.count() == 1,
-                  "gcnkern: a stack of terms must be Float");
-  Stack result =
-      Stack::packed(static_cast<float*>(const_cast<void*>(data)), stack.count(), rows, stack.width);
-  result.dtype = dtype;
-  return result;
+// A side that is read may be copied first. One that is written is fresh, and so is not.
+void point_at(Stack& stack, Call& args, const Linear& linear, const Tensor& tensor,
+              const char* name) {
+  STD_TORCH_CHECK(!linear.rounds || stack.count() == 1, "gcnkern: a stack of terms must be Float");
+  const Dtype dtype = linear.rounds ? single_or_bfloat16(tensor, name) : Dtype::kFloat32;
+  const void* data =
+      args.contiguous(tensor, name, linear.rounds ? tensor.scalar_type() : ScalarType::Float);
+  stack = Stack::packed(static_cast<float*>(const_cast<void*>(data)), stack.count(), linear.rows,
+                        stack.width);
+  stack.dtype = dtype;
 }
 
 // Sets only the sizes, and gives y's shape. Zero terms stand for no dimension of terms.
@@ -175,13 +178,6 @@ Linear linear_of(const Tensor& x, const Tensor& weight, int64_t x_terms, int64_t
   return {x.numel() / in.joined_width(), in, out, {}};
 }
 
-// Only a product that rounds takes bfloat16.
-void read_x(Call& args, Linear& linear, const Tensor& x, bool rounds) {
-  const Dtype dtype = rounds ? single_or_bfloat16(x, "x") : Dtype::kFloat32;
-  const void* data = args.contiguous(x, "x", rounds ? x.scalar_type() : ScalarType::Float);
-  linear.x = like(linear.x, linear.rows, data, dtype);
-}
-
 void read_weight(Call& args, Linear& linear, const Tensor& weight, bool transposed) {
   const float* data = floats(args, weight, "weight");
   linear.weight = Pieces<const float>::of_matrix(data, linear.x, linear.y, transposed);
@@ -193,43 +189,67 @@ bool dense_outruns_blas(Tensor x, int64_t outputs) {
   Linear linear{x.numel() / inputs, {{nullptr}, inputs}, {{nullptr}, outputs}, {}};
   Call args(x);
   if (!x.is_contiguous()) return false;
-  read_x(args, linear, x, false);
+  point_at(linear.x, args, linear, x, "x");
   return outruns_blas(linear);
 }
 
+void multiply(Call& args, Linear& linear, const Tensor& x, const OptionalTensor& bias,
+              const Tensor& y) {
+  point_at(linear.x, args, linear, x, "x");
+  point_at(linear.y, args, linear, y, "y");
+  const float* shift = per_feature(args, bias, "bias", linear.y.joined_width());
+  linear_forward(args.backend.pool, linear, shift, args);
+}
+
 Tensor dense_forward(Tensor x, Tensor weight, OptionalTensor bias, int64_t x_terms, int64_t y_terms,
-                     bool transposed, bool rounds) {
+                     bool transposed) {
   Call args(x);
   Shape shape;
   Linear linear = linear_of(x, weight, x_terms, y_terms, transposed, shape);
-  read_x(args, linear, x, rounds);
   read_weight(args, linear, weight, transposed);
-  Tensor y = args.empty(shape, rounds ? ScalarType::BFloat16 : ScalarType::Float);
-  linear.y = like(linear.y, linear.rows, y.mutable_data_ptr(), feature_dtype(y));
-  const float* shift = per_feature(args, bias, "bias", linear.y.joined_width());
-  linear_forward(args.backend.pool, linear, shift, args);
+  Tensor y = args.empty(shape, ScalarType::Float);
+  multiply(args, linear, x, bias, y);
   return y;
 }
 
+ScalarType rounded_type(bool widens) { return widens ? ScalarType::Float : ScalarType::BFloat16; }
+
+// Returns the product, and x in bfloat16 if that is to be kept.
+std::tuple<Tensor, Tensor> dense_rounded(Tensor x, Tensor weight, OptionalTensor bias,
+                                         bool transposed, bool widens, bool keeps) {
+  Call args(x);
+  Shape shape;
+  Linear linear = linear_of(x, weight, 0, 0, transposed, shape);
+  read_weight(args, linear, weight, transposed);
+  Tensor y = args.empty(shape, rounded_type(widens));
+  Tensor kept = args.empty(keeps ? shape_of(x) : Shape{0}, ScalarType::BFloat16);
+  linear.rounds = true;
+  linear.rounded_x = keeps ? kept.mutable_data_ptr() : nullptr;
+  multiply(args, linear, x, bias, y);
+  return {y, kept};
+}
+
 // The gradients of x, weight and bias. One that is not wanted comes back empty. The product
-// rounds if `grad` is in bfloat16.
+// rounds if x is in bfloat16, and then `widens` gives x a gradient in float32.
 std::tuple<Tensor, Tensor, Tensor> dense_backward(Tensor grad, Tensor x, Tensor weight,
                                                   int64_t x_terms, int64_t y_terms, bool transposed,
-                                                  bool to_x, bool to_weight, bool to_bias) {
+                                                  bool widens, bool to_x, bool to_weight,
+                                                  bool to_bias) {
   Call args(x);
   Shape shape;
   Linear linear = linear_of(x, weight, x_terms, y_terms, transposed, shape);
   STD_TORCH_CHECK(shape_of(grad) == shape, "gcnkern: grad has the wrong shape");
-  const Dtype dtype = single_or_bfloat16(grad, "grad");
-  linear.y = like(linear.y, linear.rows, args.contiguous(grad, "grad", grad.scalar_type()), dtype);
-  read_x(args, linear, x, dtype == Dtype::kBFloat16);
+  linear.rounds = x.scalar_type() == ScalarType::BFloat16;
+  point_at(linear.x, args, linear, x, "x");
+  point_at(linear.y, args, linear, grad, "grad");
   if (to_x) read_weight(args, linear, weight, transposed);
-  std::tuple results{args.empty(to_x ? shape_of(x) : Shape{0}),
-                     args.empty(to_weight ? shape_of(weight) : Shape{0}, ScalarType::Float),
-                     args.empty({to_bias ? linear.y.joined_width() : 0}, ScalarType::Float)};
+  std::tuple results{
+      args.empty(to_x ? shape_of(x) : Shape{0}, rounded_type(widens || !linear.rounds)),
+      args.empty(to_weight ? shape_of(weight) : Shape{0}, ScalarType::Float),
+      args.empty({to_bias ? linear.y.joined_width() : 0}, ScalarType::Float)};
   const auto& [x_gradient, weight_gradient, bias_gradient] = results;
   LinearGradients to{};
-  if (to_x) to.x = like(linear.x, linear.rows, x_gradient.mutable_data_ptr(), linear.x.dtype);
+  if (to_x) point_at(to.x = linear.x, args, linear, x_gradient, "the gradient");
   if (to_weight) {
     to.weight = Pieces<float>::of_matrix(written(weight_gradient), linear.x, linear.y, transposed);
   }
@@ -299,6 +319,7 @@ STABLE_TORCH_LIBRARY_IMPL(gcnkern, CPU, library) {
   library.impl("standardize_backward", TORCH_BOX(&standardize_backward));
   library.impl("dense_outruns_blas", TORCH_BOX(&dense_outruns_blas));
   library.impl("dense_forward", TORCH_BOX(&dense_forward));
+  library.impl("dense_rounded", TORCH_BOX(&dense_rounded));
   library.impl("dense_backward", TORCH_BOX(&dense_backward));
   library.impl("csr_convolve", TORCH_BOX(&csr_convolve));
   library.impl("csr_convolve_backward", TORCH_BOX(&csr_convolve_backward));

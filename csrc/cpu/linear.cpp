@@ -54,7 +54,7 @@ struct PackedWeight {
           weight.data[is_forward ? target * from.count() + source : source * to.count() + target];
       if (!dense().copy({from.width, std::min(kSliceColumns, to.width - first), Dtype::kFloat32,
                          piece + first * strides.column, strides, Dtype::kFloat32,
-                         panels<void>(source, target, first), rounds(linear)})) {
+                         panels<void>(source, target, first), linear.rounds})) {
         is_finite = false;
       }
     };
@@ -150,7 +150,7 @@ void join_chunks(const ThreadPool& pool, const Linear& linear, bool is_x_left, f
     const int64_t first = task % bands * kRows, rows = std::min(kRows, left.width - first);
     float* band = sums + (piece * left.width + first) * right.width;
     add_rows(band, weights, chunks, rows * right.width, band, false);
-    if (rounds(linear)) round_to_bfloat16(band, rows * right.width, band);
+    if (linear.rounds) round_to_bfloat16(band, rows * right.width, band);
     float* target = to.data[is_x_left ? column * left.count() + row : piece] + first * strides.row;
     constexpr Dtype kFloat = Dtype::kFloat32;
     dense().copy(
@@ -194,7 +194,7 @@ void linear_forward(const ThreadPool& pool, const Linear& linear, const float* b
   const Stack &x = linear.x, &y = linear.y;
   const double share = nonzero_share(x, linear.rows);
   const PackedWeight weight(pool, linear, true, share, workspace);
-  std::vector<float> rounded(bias && rounds(linear) ? y.width : 0);
+  std::vector<float> rounded(bias && linear.rounds ? y.width : 0);
   if (!rounded.empty()) {
     round_to_bfloat16(bias, y.width, rounded.data());
     bias = rounded.data();
@@ -207,6 +207,15 @@ void linear_forward(const ThreadPool& pool, const Linear& linear, const float* b
     Scratch& scratch = scratches[worker];
     for_each_block(linear.rows, chunk, chunks, kForwardRows, [&](Range rows, bool) {
       const Slab from = Slab::read(linear, x, rows, {0, x.width}, scratch.x);
+      if (linear.rounded_x) {
+        dense().copy({1,
+                      from.height() * x.width,
+                      Dtype::kFloat32,
+                      from.of(0),
+                      {0, 1},
+                      Dtype::kBFloat16,
+                      {static_cast<uint16_t*>(linear.rounded_x) + rows.begin * x.width, 0}});
+      }
       const Slab to = Slab::to_write(linear, y, rows, {0, y.width}, scratch.y);
       multiply(from, weight, bias, to, share, scratch);
     });
@@ -251,7 +260,7 @@ void linear_backward(const ThreadPool& pool, const Linear& linear, const LinearG
       }
       for (int64_t term = 0; bias_sums && slice == 0 && term < summed.count(); ++term) {
         const float* source =
-            rounds(linear) ? grad.of(term) : summed.terms[term] + rows.begin * summed.width;
+            linear.rounds ? grad.of(term) : summed.terms[term] + rows.begin * summed.width;
         add_rows(source, summed.width, grad.height(), summed.width,
                  bias_sums + chunk * biases + term * summed.width, !is_first);
       }
@@ -259,7 +268,7 @@ void linear_backward(const ThreadPool& pool, const Linear& linear, const LinearG
   });
   if (weight_sums) join_chunks(pool, linear, is_x_left, weight_sums, chunks, to.weight);
   if (bias_sums) add_rows(bias_sums, biases, chunks, biases, to.bias, false);
-  if (bias_sums && rounds(linear)) round_to_bfloat16(to.bias, biases, to.bias);
+  if (bias_sums && linear.rounds) round_to_bfloat16(to.bias, biases, to.bias);
 }
 
 }  // namespace gcnkern::cpu

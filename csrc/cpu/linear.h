@@ -43,8 +43,7 @@ struct Pieces {
   }
 };
 
-// y = x weight^T + bias. No size is zero. If y is in bfloat16, so are the numbers of the operands
-// and the gradients, as under autocast.
+// y = x weight^T + bias. No size is zero.
 struct Linear {
   int64_t rows;
   Stack x, y;
@@ -52,6 +51,10 @@ struct Linear {
   // If set, the last term of the side that is read is null and never stored: this computes a few
   // rows of it just before they are multiplied.
   std::function<void(Range rows, float* target)> make_last_term = nullptr;
+  // As under autocast, every operand and result has only the numbers of bfloat16. Only then may a
+  // side be stored in that type. Each has one term.
+  bool rounds = false;
+  void* rounded_x = nullptr;  // if set, the forward product writes x there in bfloat16
 };
 
 // Whether x has so many zeros that the forward product leaves them out. This and the next read

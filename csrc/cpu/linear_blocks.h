@@ -15,8 +15,6 @@ int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / siz
 
 int64_t padded(int64_t width) { return divide_up(width, dense().tile_width) * dense().tile_width; }
 
-bool rounds(const Linear& linear) { return linear.y.dtype == Dtype::kBFloat16; }
-
 void round_to_bfloat16(const float* from, int64_t count, float* to) {
   dense().copy({1, count, Dtype::kFloat32, from, {0, 1}, Dtype::kFloat32, {to, 0}, true});
 }
@@ -59,8 +57,7 @@ struct Slab {
   static Slab read(const Linear& linear, const Stack& stack, Range rows, Range columns,
                    float* spare) {
     const bool is_made = !stack.terms.back();
-    const Slab block{stack, linear.rows, rows, columns,
-                     is_made || rounds(linear) ? spare : nullptr};
+    const Slab block{stack, linear.rows, rows, columns, is_made || linear.rounds ? spare : nullptr};
     if (is_made) {
       linear.make_last_term(rows, spare);
     } else if (block.staged) {
@@ -78,7 +75,7 @@ struct Slab {
 
   static Slab to_write(const Linear& linear, const Stack& stack, Range rows, Range columns,
                        float* spare) {
-    return {stack, linear.rows, rows, columns, rounds(linear) ? spare : nullptr};
+    return {stack, linear.rows, rows, columns, linear.rounds ? spare : nullptr};
   }
 
   void store() const {
@@ -149,7 +146,7 @@ struct Scratch {
   static std::vector<Scratch> make(const Linear& linear, int64_t rows, int64_t workers, bool packs,
                                    Workspace& workspace) {
     const auto staging = [&](const Stack& stack) {
-      return rounds(linear) || !stack.terms.back() ? rows * stack.width : 0;
+      return linear.rounds || !stack.terms.back() ? rows * stack.width : 0;
     };
     const int64_t widest = std::max(linear.x.width, linear.y.width);
     const int64_t x = padded(staging(linear.x)), y = padded(staging(linear.y));

@@ -125,16 +125,15 @@ def _two_per_feature(x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _fake_dense(x: Tensor, weight: Tensor, bias: Any, *options: int) -> Tensor:
-    x_terms, y_terms, transposed, rounds = options
+    x_terms, y_terms, transposed = options
     rows, width = x.shape[1:-1] if x_terms else x.shape[:-1], weight.shape[int(transposed)]
-    shape = (y_terms, *rows, width // y_terms) if y_terms else (*rows, width)
-    return x.new_empty(shape, dtype=torch.bfloat16 if rounds else torch.float32)
+    return x.new_empty((y_terms, *rows, width // y_terms) if y_terms else (*rows, width))
 
 
 def _fake_dense_backward(grad: Tensor, x: Tensor, weight: Tensor, *options: int) -> Any:
-    _, _, transposed, to_x, to_weight, to_bias = options
+    _, _, transposed, widens, to_x, to_weight, to_bias = options
     return (
-        x.new_empty(x.shape if to_x else 0),
+        x.new_empty(x.shape if to_x else 0, dtype=torch.float32 if widens else x.dtype),
         x.new_empty(weight.shape if to_weight else 0, dtype=torch.float32),
         x.new_empty(weight.shape[int(transposed)] if to_bias else 0, dtype=torch.float32),
     )
@@ -243,16 +242,22 @@ standardize_backward = define(
     " -> (Tensor, Tensor, Tensor)",
     lambda _, x, *rest: (x.new_empty(x.shape if rest[-1] else (0,)), *_two_per_feature(x)),
 )
-# A transposed weight is [inputs, outputs]. A product that rounds gives the numbers of autocast.
+# A transposed weight is [inputs, outputs].
 _FORM = "int x_terms, int y_terms, bool transposed"
 dense = define(
-    f"dense_forward(Tensor x, Tensor weight, Tensor? bias, {_FORM}, bool rounds) -> Tensor",
+    f"dense_forward(Tensor x, Tensor weight, Tensor? bias, {_FORM}) -> Tensor",
     _fake_dense,
 )
 dense_backward = define(
     f"dense_backward(Tensor grad, Tensor x, Tensor weight, {_FORM},"
-    " bool to_x, bool to_weight, bool to_bias) -> (Tensor, Tensor, Tensor)",
+    " bool widens, bool to_x, bool to_weight, bool to_bias) -> (Tensor, Tensor, Tensor)",
     _fake_dense_backward,
+)
+# No tracer sees these two. The first gives autocast's numbers, and x in bfloat16 if it `keeps` it.
+dense_rounded = define(
+    "dense_rounded(Tensor x, Tensor weight, Tensor? bias, bool transposed, bool widens, bool keeps)"
+    " -> (Tensor, Tensor)",
+    None,
 )
 outruns_blas = define("dense_outruns_blas(Tensor x, int outputs) -> bool", None)
 convolve = define(

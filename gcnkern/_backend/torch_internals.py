@@ -26,6 +26,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # The guards inside torch.inference_mode and torch.no_grad, which take a fifth of their time.
 inference_guard: Any = torch._C._InferenceMode
 set_grad_enabled = torch._C._set_grad_enabled
+HAS_BFLOAT16_PRODUCTS = torch.cpu._is_avx512_bf16_supported()  # as has every CPU with AMX
 is_batched_gradient = _functorch.is_legacy_batchedtensor
 tensor_without_data: Any = Tensor._make_wrapper_subclass
 without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass

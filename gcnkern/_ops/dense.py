@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from gcnkern._backend import devices, kernels, selection
 from gcnkern._backend.torch_internals import (
     EAGER,
+    HAS_BFLOAT16_PRODUCTS,
     TORCH_ONLY,
     TRANSFORMED,
     is_any_autocast_enabled,
@@ -52,7 +53,7 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
     if not ((_may_round(x) if rounds else x.dtype is torch.float32) and _takes(x, weight)):
         return False
     if is_dynamo_compiling():
-        return size <= _SMALL_WEIGHTS and weight.shape[0] > 1
+        return not rounds and size <= _SMALL_WEIGHTS and weight.shape[0] > 1
     rows = x.numel() // x.shape[-1]
     if rounds:
         return rows * size >= _FEWEST_ROUNDED_PRODUCTS and size <= _MOST_WEIGHTS
@@ -89,11 +90,11 @@ def _takes(x: Tensor, weight: Tensor) -> bool:
 
 
 def _may_round(x: Tensor) -> bool:
-    """With AVX-512, torch has fast products in bfloat16, and often instructions for them."""
+    """Where the processor multiplies in bfloat16, torch is faster."""
     return (
         torch.get_autocast_dtype("cpu") is torch.bfloat16
         and x.dtype in (torch.float32, torch.bfloat16)
-        and selection.cpu_backend == "avx2"
+        and not HAS_BFLOAT16_PRODUCTS
     )
 
 
@@ -127,44 +128,86 @@ def needs_torchs_backward(grad: Tensor) -> bool:
 
 def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, x_terms: int, y_terms: int) -> Any:
     """Only where `is_faster`. A transposed weight is not copied, and neither is its gradient."""
-    rounds, transposed = is_autocasting(x), not weight.is_contiguous()
-    operands = weight.t() if transposed else weight, bias
-    if rounds:  # the kernel converts no stacks
-        return split(_product(join(x, x_terms), *operands, 0, 0, transposed, True), y_terms)
-    return _product(x, *operands, x_terms, y_terms, transposed, False)
+    if is_autocasting(x):
+        return split(rounded_linear(join(x, x_terms), weight, bias, False), y_terms)
+    transposed = not weight.is_contiguous()
+    return _product(x, weight.t() if transposed else weight, bias, x_terms, y_terms, transposed)
+
+
+def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widens: bool) -> Any:
+    """Autocast's numbers, where `is_faster`. They are stored as float32 if it `widens`."""
+    transposed = not weight.is_contiguous()
+    matrix = weight.t() if transposed else weight
+    if not torch.is_grad_enabled():
+        return kernels.dense_rounded(x, matrix, bias, transposed, widens, False)[0]
+    return _Rounded.apply(x, matrix.clone(), bias, transposed, widens)[0]
+
+
+class _Rounded(torch.autograd.Function):
+    """Autocast saves the copies that it casts, so the caller may edit the operands afterwards.
+
+    Our copy of `x` is a second result, through which higher derivatives reach `x`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Any, *options: bool) -> Any:
+        ctx.transposed, ctx.shape, ctx.widens = options[0], x.shape, x.dtype is torch.float32
+        needs_x = ctx.needs_input_grad[1]
+        y, copy = kernels.dense_rounded(x, matrix, bias, *options, needs_x and ctx.widens)
+        ctx.save_for_backward(x if needs_x and not ctx.widens else copy, matrix)
+        ctx.set_materialize_grads(False)
+        return y, copy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, to_copy: Tensor | None) -> Any:
+        if grad is None:
+            return to_copy, None, None, None, None
+        (x, matrix), flags = ctx.saved_tensors, ctx.needs_input_grad[:3]
+        x = x if flags[1] else x.new_empty(ctx.shape)
+        if needs_torchs_backward(grad):
+            operands = grad.bfloat16(), x, matrix.bfloat16()
+            to_x, *others = _torch_gradients(*operands, 0, 0, ctx.transposed, *flags)
+        else:
+            options = 0, 0, ctx.transposed, ctx.widens, *flags
+            found = zip(kernels.dense_backward(grad, x, matrix, *options), flags, strict=True)
+            to_x, *others = (one if is_wanted else None for one, is_wanted in found)
+        return to_x if to_x is None or to_copy is None else to_x + to_copy, *others, None, None
 
 
 def _torch_product(x: Tensor, matrix: Tensor, bias: Any, *options: Any) -> Tensor:
-    x_terms, y_terms, transposed, rounds = options
-    operands = [join(x, x_terms), matrix.t() if transposed else matrix, bias]
-    if rounds:
-        operands = [one if one is None else one.bfloat16() for one in operands]
-    return split(torch.nn.functional.linear(*operands), y_terms)
+    x_terms, y_terms, transposed = options
+    weight = matrix.t() if transposed else matrix
+    return split(torch.nn.functional.linear(join(x, x_terms), weight, bias), y_terms)
+
+
+def _torch_gradients(grad: Tensor, x: Tensor, matrix: Tensor, *options: Any) -> Any:
+    x_terms, y_terms, transposed, to_x, to_matrix, to_bias = options
+    grad = join(grad, y_terms)
+    rows = grad.reshape(-1, grad.shape[-1])
+    to_weight = rows.t() @ join(x, x_terms).reshape(rows.shape[0], -1) if to_matrix else None
+    return (
+        split(grad @ (matrix.t() if transposed else matrix), x_terms) if to_x else None,
+        to_weight.t() if transposed and to_weight is not None else to_weight,
+        rows.sum(0) if to_bias else None,
+    )
 
 
 def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
-    x, matrix, _, x_terms, y_terms, transposed, _, _, _ = call
+    x, matrix, _, *form, _, _ = call
     names = "x", "matrix", "bias"
-    if not needs_torchs_backward(grad):
-        operands = or_blank(x, grad), or_blank(matrix, grad), x_terms, y_terms, transposed
-        found = kernels.dense_backward(grad, *operands, *(name in wanted for name in names))
-        return dict(zip(names, found, strict=True))
-    grad = join(grad, y_terms)
-    rows = grad.reshape(-1, grad.shape[-1])
-    gradients = {"bias": "bias" in wanted and rows.sum(0)}
-    if "x" in wanted:
-        weight = matrix.t() if transposed else matrix
-        gradients["x"] = split(grad @ weight.to(grad.dtype), x_terms)
-    if "matrix" in wanted:
-        inputs = join(x, x_terms).reshape(rows.shape[0], -1).to(grad.dtype)
-        gradients["matrix"] = inputs.t() @ rows if transposed else rows.t() @ inputs
-    return gradients
+    flags = [name in wanted for name in names]
+    if needs_torchs_backward(grad):
+        found = _torch_gradients(grad, x, matrix, *form, *flags)
+    else:
+        operands = or_blank(x, grad), or_blank(matrix, grad)
+        found = kernels.dense_backward(grad, *operands, *form, False, *flags)
+    return dict(zip(names, found, strict=True))
 
 
 # Each stack is contiguous, with its terms apart.
 _product = Operation(
     "dense(Tensor x, Tensor matrix, Tensor? bias, int x_terms, int y_terms,"
-    " bool transposed=False, bool rounds=False) -> Tensor",
+    " bool transposed=False) -> Tensor",
     kernel=kernels.dense,
     fallback=_torch_product,
     backward=_backward,

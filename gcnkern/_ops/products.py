@@ -11,7 +11,7 @@ from gcnkern._backend import kernels
 from gcnkern._ops import fallback
 from gcnkern._ops.define import Operation
 from gcnkern._ops.operator import Operator
-from gcnkern._ops.pattern import identity_pattern
+from gcnkern._ops.pattern import Pattern, identity_pattern
 
 
 def spmm(
@@ -50,9 +50,17 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1.0 else tensor * factor
 
 
+def _row_means(pattern: Pattern, sums: Tensor) -> Tensor:
+    """For a half type, a product spares the float32 copy that torch's division makes."""
+    if sums.element_size() > 2:
+        return fallback.row_means(pattern, sums)
+    shares = pattern.row_sizes().clamp(min=1).float().reciprocal()
+    return spmm(Operator(identity_pattern(sums.shape[-2], sums.device), shares), sums)
+
+
 def _spmm_backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
     operator, x, alpha = call.operator, call.x, call.alpha
-    to_sums = fallback.row_means(operator.pattern, grad).to(grad.dtype) if call.mean else grad
+    to_sums = _row_means(operator.pattern, grad) if call.mean else grad
     return {
         "weight": "weight" in wanted and _scaled(sddmm(operator.pattern, to_sums, x), alpha),
         "diagonal": "diagonal" in wanted and _scaled(row_dots(grad, x), alpha),

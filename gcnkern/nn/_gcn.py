@@ -12,8 +12,8 @@ from gcnkern._graph.differentiable import LoopRule
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
+from gcnkern._ops import dense, products
 from gcnkern._ops.convolution import convolve, sum_of_terms
-from gcnkern._ops.dense import is_plain_bias, may_overflow
 from gcnkern._ops.operator import Operator
 from gcnkern.nn import _features
 from gcnkern.nn._cached import CachedConv
@@ -92,9 +92,14 @@ def gcn_forward(edge_index: Any, layer: GCNConv, x: Tensor, edge_weight: Tensor 
             scales = graph.own.weight if edge_weight is None else edge_weight
         dtype = _features.autocast_dtype(x, scales, bias)
 
-    fuses = bias is not None and weights is not None and is_plain_bias(bias, weights[0])
+    fuses = bias is not None and weights is not None and dense.is_plain_bias(bias, weights[0])
     fused_bias = bias if fuses else None
-    if weights is not None and x.layout is torch.strided and not (dtype and may_overflow(x)):
+    widens = dtype is torch.float32 and not operator.pattern.is_shard  # whose ranks must agree
+    if widens and weights is not None and dense.is_faster(x, weights[0]):
+        out = _rounded_and_widened(operator, x, weights[0], fused_bias)
+    elif (
+        weights is not None and x.layout is torch.strided and not (dtype and dense.may_overflow(x))
+    ):
         out = convolve(operator, x, weights, fused_bias, 1)
     else:
         projected = linear(x) if weights is None else _features.project(x, weights[0])
@@ -104,6 +109,13 @@ def gcn_forward(edge_index: Any, layer: GCNConv, x: Tensor, edge_weight: Tensor 
     if bias is not None and not fuses:
         out = out + bias
     return _features.restore_node_dim(layer, out)
+
+
+def _rounded_and_widened(operator: Operator, x: Tensor, weight: Tensor, bias: Any) -> Any:
+    """Under autocast PyG's layer gives float32, so the dense product stores its result in that."""
+    if weight.shape[0] > weight.shape[1]:
+        return dense.rounded_linear(products.spmm(operator, x), weight, bias, True)
+    return sum_of_terms(operator, dense.rounded_linear(x, weight, None, True), bias, 0)
 
 
 def _propagation(layer: GCNConv, graph: Matrix, loops: LoopRule, x: Tensor) -> Operator:

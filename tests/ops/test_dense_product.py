@@ -32,10 +32,10 @@ def check_ops(rows, inputs, outputs, x_terms=0, y_terms=0, transposed=False, zer
     grad = with_zeros(integers(*rows, weight.shape[0]), zeros[1])
     bias, stack = integers(weight.shape[0]), dense.split(x, x_terms)
     matrix, form = weight.t().contiguous() if transposed else weight, (x_terms, y_terms, transposed)
-    y = kernels.dense(stack, matrix, bias, *form, False)
+    y = kernels.dense(stack, matrix, bias, *form)
     assert torch.equal(y, dense.split(x @ weight.t() + bias, y_terms))
 
-    arguments = dense.split(grad, y_terms), stack, matrix, *form
+    arguments = dense.split(grad, y_terms), stack, matrix, *form, False
     to_x, to_matrix, to_bias = kernels.dense_backward(*arguments, True, True, True)
     assert torch.equal(to_x, dense.split(grad @ weight, x_terms))
     to_weight = to_matrix.t() if transposed else to_matrix
@@ -44,8 +44,8 @@ def check_ops(rows, inputs, outputs, x_terms=0, y_terms=0, transposed=False, zer
 
 
 def results_of(x, weight, grad):
-    y = kernels.dense(x, weight, None, 0, 0, False, False)
-    return y, *kernels.dense_backward(grad, x, weight, 0, 0, False, True, True, True)
+    y = kernels.dense(x, weight, None, 0, 0, False)
+    return y, *kernels.dense_backward(grad, x, weight, 0, 0, False, False, True, True, True)
 
 
 # Shares of zeros in x and in the gradient, each of which takes its own way.
@@ -94,13 +94,13 @@ def test_zeros_still_meet_what_is_not_finite(instruction_set, zeros, place, valu
 def test_a_row_has_the_same_bits_among_any_others(instruction_set):
     x, weight = torch.randn(400, 200), torch.randn(70, 200)
     x[:5] = with_zeros(x[:5], 0.9)
-    among_full, alone = (kernels.dense(one, weight, None, 0, 0, False, False) for one in (x, x[:5]))
+    among_full, alone = (kernels.dense(one, weight, None, 0, 0, False) for one in (x, x[:5]))
     assert torch.equal(among_full[:5], alone)
 
 
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3)), ids=str)
 def test_each_gradient_alone(wanted):
-    arguments = integers(600, 5), integers(600, 9), integers(5, 9), 0, 0, False
+    arguments = integers(600, 5), integers(600, 9), integers(5, 9), 0, 0, False, False
     everything = kernels.dense_backward(*arguments, True, True, True)
     found = kernels.dense_backward(*arguments, *wanted)
     for one, full, is_wanted in zip(found, everything, wanted, strict=True):
@@ -137,27 +137,80 @@ def test_same_bits_on_any_number_of_threads(zeros):
 )
 def test_ops_refuse_what_does_not_fit(x, weight, terms, message):
     with pytest.raises(RuntimeError, match=message):
-        kernels.dense(x, weight, None, *terms, False, False)
+        kernels.dense(x, weight, None, *terms, False)
 
 
-@pytest.mark.skipif("avx2" not in selection.cpu_backends(), reason="autocast is torch's")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("widens", [False, True])
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("zeros", [0, 0.9])
-def test_autocast_rounds_the_operands_and_the_result(zeros, create_graph, dtype):
+def test_rounding_gives_autocasts_numbers(instruction_set, zeros, create_graph, widens, dtype):
     # Rounding removes the small excess, after which all sums are exact.
-    x, matrix, bias = (integers(*shape) * 1.001 for shape in [(600, 150), (150, 37), (37,)])
+    x, matrix, bias, grad = (
+        integers(*shape) * 1.001 for shape in [(400, 150), (150, 37), (37,), (400, 37)]
+    )
     inputs = [one.requires_grad_() for one in (with_zeros(x, zeros).to(dtype), matrix, bias)]
     exact = [one.detach().round().double().requires_grad_() for one in inputs]
-    grad = integers(600, 37).bfloat16()
-    with selection.forced_backend("avx2"), torch.autocast("cpu", torch.bfloat16):
-        assert dense.is_faster(inputs[0], matrix.t())
-        y = dense.linear(inputs[0], matrix.t(), bias)
+    y = dense.rounded_linear(inputs[0], matrix.t(), bias, widens)
     expected = exact[0] @ exact[1] + exact[2]
-    assert y.dtype is torch.bfloat16 and torch.equal(y, expected.bfloat16())
-    gradients = torch.autograd.grad(y, inputs, grad, create_graph=create_graph)
-    for found, wanted in zip(gradients, torch.autograd.grad(expected, exact, grad), strict=True):
-        assert torch.equal(found, wanted.bfloat16().to(found.dtype))
+    assert y.dtype is (torch.float32 if widens else torch.bfloat16)
+    found = y, *torch.autograd.grad(y, inputs, grad.to(y.dtype), create_graph=create_graph)
+    wanted = expected, *torch.autograd.grad(expected, exact, grad.round().double())
+    for ours, unrounded in zip(found, wanted, strict=True):
+        assert torch.equal(ours, unrounded.bfloat16().to(ours.dtype))
+
+
+def under_autocast(linear, learners, loss_of):
+    torch.manual_seed(0)
+    leaves = [integers(*shape).sign() for shape in [(300, 24), (20, 24), (20,)]]
+    learning = [leaves[place].requires_grad_() for place in learners]
+    x, weight, bias = (leaf.clone() for leaf in leaves)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = linear(x, weight, bias)
+    x.zero_(), weight.zero_()  # autocast has saved copies
+    return torch.autograd.grad(loss_of(y, learning), learning)
+
+
+@pytest.mark.parametrize("learners", [(0,), (1,), (2,), (0, 1), (0, 1, 2)], ids=str)
+@pytest.mark.parametrize("is_second", [False, True])
+def test_autocast_has_torchs_derivatives_after_an_edit_of_the_operands(is_second, learners):
+    def loss_of(y, learning):
+        loss = y.float().square().sum()
+        if not is_second:
+            return loss
+        first = torch.autograd.grad(loss, learning, create_graph=True)
+        return sum(one.square().sum() for one in first)
+
+    ours = under_autocast(lambda *operands: dense.own_linear(*operands, 0, 0), learners, loss_of)
+    torchs = under_autocast(torch.nn.functional.linear, learners, loss_of)
+    for found, expected in zip(ours, torchs, strict=True):
+        bound = 2 * torch.finfo(torch.bfloat16).eps * expected.abs().max().item()
+        torch.testing.assert_close(found, expected, rtol=0, atol=bound)
+
+
+@pytest.mark.skipif(dense.HAS_BFLOAT16_PRODUCTS, reason="autocast's product is torch's")
+@pytest.mark.skipif(gcnkern.backend() not in dense.FASTER_ON, reason="the product is torch's")
+@pytest.mark.parametrize("is_accelerated", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "outputs"),
+    [*((gcnkern.GCNConv, width) for width in (16, 32, 48)), (gcnkern.SAGEConv, 32)],
+)
+def test_layers_cast_no_features_under_autocast(kind, outputs, is_accelerated):
+    layer, edges = kind(32, outputs), torch.randint(700, (2, 3000))
+    x, grad = torch.randn(700, 32, requires_grad=True), torch.randn(700, outputs)
+    expected = layer(x, edges)
+    expected = expected, *torch.autograd.grad(expected, (x, *layer.parameters()), grad)
+    layer = gcnkern.accelerate(layer) if is_accelerated else layer
+    grad = grad if kind is gcnkern.GCNConv else grad.bfloat16()
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        with torch.autocast("cpu", torch.bfloat16):
+            y = layer(x, edges)
+        found = y, *torch.autograd.grad(y, (x, *layer.parameters()), grad)
+    casts = [one.input_shapes[0] for one in profile.function_events if one.name == "aten::_to_copy"]
+    assert y.dtype is grad.dtype and [700, 32] not in casts and [700, outputs] not in casts
+    for ours, exact in zip(found, expected, strict=True):
+        bound = 2 * torch.finfo(torch.bfloat16).eps * exact.abs().max().item()
+        torch.testing.assert_close(ours.float(), exact, rtol=0, atol=bound)
 
 
 @pytest.mark.skipif(gcnkern.backend() not in dense.FASTER_ON, reason="the product is torch's")

@@ -19,9 +19,15 @@ from gcnkern._ops.define import Operation
 OPS = sorted(
     name.removeprefix("gcnkern::")
     for name in torch._C._dispatch_get_all_op_names()
-    # Their results depend on the data, so no tracer sees them.
+    # No tracer sees these, most of whose results depend on the data.
     if name.startswith("gcnkern::")
-    and name not in ("gcnkern::csr_prepare", "gcnkern::same_bits", "gcnkern::dense_outruns_blas")
+    and name
+    not in (
+        "gcnkern::csr_prepare",
+        "gcnkern::same_bits",
+        "gcnkern::dense_outruns_blas",
+        "gcnkern::dense_rounded",
+    )
 )
 CPUS_OWN = ("batch_moments", "standardize", "convolve", "dense", "dropout", "masked", "rectified")
 
