@@ -64,6 +64,8 @@ def composite_op(schema: str, body: Way, *tags: torch.Tag) -> Way:
 class Operation:
     """A function of the arguments in `schema`, which it takes by position.
 
+    Defaults that a call leaves out may not reach the kernel, as torch pays for each argument.
+
     Args:
         schema: As torch's. It may start with "Operator" or "Pattern", which a tensor follows. A
             final "Tensor[]" is passed item by item.
@@ -100,7 +102,8 @@ class Operation:
         self.names = [argument.split("=")[0].split()[-1].lower() for argument in arguments]
         types = zip(self.names, arguments, strict=True)
         self.tensors = {"result", "memo", *(name for name, text in types if "Tensor" in text)}
-        self.defaults = [ast.literal_eval(one.partition("=")[2] or "None") for one in arguments]
+        defaults = (one.partition("=")[2] or "None" for one in arguments)
+        self.defaults = tuple(map(ast.literal_eval, defaults))
         self.Call: Any = namedtuple("Call", [*self.names, "result", "memo"])  # type: ignore[misc]
         self.on_operator, self.on_pattern = (arguments[0] == kind for kind in _IN_SCHEMA)
         self.on_graph = self.on_operator or self.on_pattern
@@ -115,11 +118,12 @@ class Operation:
         first, kernel = args[0], self.kernel
         x = args[1] if self.on_graph else first
         mode = mode_of(x)
-        if mode is not EAGER or not is_native(x):
-            mode = route(x, in_op)
         # Autograd sees only the tensors that are arguments by themselves.
         pattern, weight, diagonal = first[:3] if self.on_operator else (first, None, None)
-        if self.on_graph and pattern.is_shard:
+        is_shard = self.on_graph and pattern.is_shard
+        if mode is not EAGER or is_shard or not is_native(x):
+            mode, args = route(x, in_op), args + self.defaults[len(args) :]
+        if is_shard:
             if self.shard is None:
                 return self.fallback(*args)
             kernel = self.shard
@@ -131,6 +135,7 @@ class Operation:
             return _Transformed.apply(self, kernel, weight, diagonal, *args)[0]
         for value in (weight, diagonal, *args[self.tensor_span]) if is_grad_enabled() else ():
             if value is not None and getattr(value, "requires_grad", False):
+                args += self.defaults[len(args) :]
                 if self.backward is None:
                     return self.fallback(*args)
                 return _Recorded.apply(self, kernel, weight, diagonal, *args)

@@ -29,7 +29,7 @@ def spmm(
 
     With `mean`, which takes no diagonal, each row's sum is divided by its number of entries.
     """
-    return _spmm(operator, x, p, q, bias, alpha, beta, gamma, mean)
+    return step(operator, x, p, q, bias, alpha, beta, gamma, mean)
 
 
 def row_dots(left: Tensor, right: Tensor) -> Tensor:
@@ -77,9 +77,9 @@ def _spmm_jvp(change: Any, call: Any) -> Tensor:
     return spmm(change.operator, call.x, through_terms, alpha=call.alpha, mean=call.mean)
 
 
-_spmm = Operation(
-    "spmm(Operator, Tensor x, Tensor? p, Tensor? q, Tensor? bias,"
-    " float alpha, float beta, float gamma, bool mean=False) -> Tensor",
+step = Operation(
+    "spmm(Operator, Tensor x, Tensor? p=None, Tensor? q=None, Tensor? bias=None,"
+    " float alpha=1.0, float beta=1.0, float gamma=1.0, bool mean=False) -> Tensor",
     kernel=lambda operator, *terms: kernels.spmm(*operator.kernel_arguments(), *terms),
     fallback=fallback.spmm,
     backward=_spmm_backward,

@@ -23,7 +23,7 @@ REDUCTIONS = ("sum", "mean", "max", "min")
 def reduce(operator: Operator, x: Tensor, reduce: str) -> Tensor:
     """A row with no entries gives zeros. Only the sum takes an operator with a diagonal."""
     if reduce == "sum":
-        return products.spmm(operator, x)
+        return products.step(operator, x)
     assert operator.diagonal is None
     pattern = operator.pattern
     if reduce == "mean":
