@@ -5,6 +5,7 @@
 #include "cpu/convolution.h"
 #include "cpu/dropout.h"
 #include "cpu/engine.h"
+#include "cpu/schedule.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -307,6 +308,20 @@ Tensors csr_convolve_backward(Tensor offsets, Tensor columns, Tensor plan, Tenso
   return results;
 }
 
+// The plan for features like x, which is empty if no order serves them better.
+Tensor csr_schedule(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
+                    OptionalTensor diagonal, Tensor x, bool searches) {
+  const Signals signals = signals_of(x);
+  Call args(x);
+  const Csr csr = args.csr(offsets, columns, plan, x.size(x.dim() - 2));
+  const Operator op = args.sparse(csr, values, diagonal);
+  const RowOrder order = choose_order(csr, signals.width * x.element_size(), searches);
+  if (order.nodes.empty()) return args.empty({0}, ScalarType::Int);
+  Tensor schedule = args.empty({schedule_size(csr, signals.dtype)}, ScalarType::Int);
+  write_schedule(op, signals.dtype, order, static_cast<int32_t*>(schedule.mutable_data_ptr()));
+  return schedule;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(gcnkern, CPU, library) {
@@ -321,6 +336,7 @@ STABLE_TORCH_LIBRARY_IMPL(gcnkern, CPU, library) {
   library.impl("dense_forward", TORCH_BOX(&dense_forward));
   library.impl("dense_rounded", TORCH_BOX(&dense_rounded));
   library.impl("dense_backward", TORCH_BOX(&dense_backward));
+  library.impl("csr_schedule", TORCH_BOX(&csr_schedule));
   library.impl("csr_convolve", TORCH_BOX(&csr_convolve));
   library.impl("csr_convolve_backward", TORCH_BOX(&csr_convolve_backward));
 }

@@ -17,6 +17,8 @@ __attribute__((noinline)) void collect_tile(const Tile tile, const Collection& w
   const Rows<T> total(work.total, block.signal, first);
   const Acc* coefficients = static_cast<const Acc*>(work.coefficients);
   const bool starts = work.starts;
+  const int32_t* const places = block.nodes;  // of the term's rows
+  constexpr int kRowsAhead = 12;
 
   Vec factors[Tile::kCount], sums[Tile::kCount] = {};
   for (int v = 0; v < Tile::kCount; ++v) {
@@ -24,10 +26,14 @@ __attribute__((noinline)) void collect_tile(const Tile tile, const Collection& w
         work.per_column ? tile.load(coefficients + first, v) : Simd<T>::splat(*coefficients);
   }
   for (int64_t row = block.rows.begin, end = block.rows.end; row < end; ++row) {
+    if (places && row + kRowsAhead < end) Tile::prefetch(term[places[row + kRowsAhead]]);
+    Tile::prefetch(partner[row + kRowsAhead]);
+    Tile::prefetch_for_writing(total[row + kRowsAhead]);
+    const T* const source = term[places ? places[row] : row];
     Vec totals[Tile::kCount];
     GCNKERN_UNROLL
     for (int v = 0; v < Tile::kCount; ++v) {
-      const Vec value = tile.load(term[row], v);
+      const Vec value = tile.load(source, v);
       sums[v] = multiply_add(value, tile.load(partner[row], v), sums[v]);
       totals[v] = multiply_add(factors[v], value, starts ? Vec{} : tile.load(total[row], v));
     }

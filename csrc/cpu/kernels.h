@@ -8,6 +8,9 @@ namespace gcnkern::cpu {
 // Cutting the columns at multiples of this leaves the order of every sum as it is.
 constexpr int64_t kPanelColumns = 32;
 
+// A step reads this far past the end of a block's nodes.
+constexpr int kMostRowsAhead = 16;
+
 struct Range {
   int64_t begin, end;
 };
@@ -18,6 +21,8 @@ struct Block {
   Range rows;
   Range columns;
   bool streams = false;  // the output is aligned to cache lines, and may be written past the cache
+  // Of a step or a collection: where each row lies in some of its operands, if not at its number.
+  const int32_t* nodes = nullptr;
 };
 
 struct ColumnPass;

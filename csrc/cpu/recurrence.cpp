@@ -5,6 +5,7 @@
 
 #include "cpu/engine.h"
 #include "cpu/folding.h"
+#include "cpu/schedule.h"
 #include "cpu/tasks.h"
 
 namespace gcnkern::cpu {
@@ -16,32 +17,43 @@ constexpr int64_t kWorkPerRound = 1 << 24;
 constexpr int64_t kStripRows = 128;
 // Beyond a core's own cache, narrower rows cost more than the sharing that they save.
 constexpr int64_t kMostPanelBytes = 512 << 10;
+// Fewer steps do not repay moving the input to new numbers, and the output back.
+constexpr int64_t kFewestStepsToRenumber = 5;
 
+// Each row of `to` takes that of `from`, or else the one that the block's nodes name.
 void copy_block(const Dense& from, const Dense& to, const Block& block, Dtype dtype) {
+  constexpr int64_t kRowsAhead = 12, kMostPrefetched = 256;
   const auto at = [&](const Dense& dense, int64_t row) {
     const int64_t offset = block.signal * dense.batch_stride + row * dense.row_stride;
-    return advanced(dense, offset + block.columns.begin, dtype).data;
+    return static_cast<char*>(advanced(dense, offset + block.columns.begin, dtype).data);
   };
+  const auto source = [&](int64_t row) { return at(from, block.nodes ? block.nodes[row] : row); };
   const int64_t width = block.columns.end - block.columns.begin;
-  const int64_t bytes = width * element_size(dtype);
-  if (from.row_stride == width && to.row_stride == width) {
-    const int64_t first = block.rows.begin;
+  const int64_t bytes = width * element_size(dtype), first = block.rows.begin;
+  if (!block.nodes && from.row_stride == width && to.row_stride == width) {
     std::memcpy(at(to, first), at(from, first), (block.rows.end - first) * bytes);
     return;
   }
-  for (int64_t row = block.rows.begin; row < block.rows.end; ++row) {
-    std::memcpy(at(to, row), at(from, row), bytes);
+  for (int64_t row = first; row < block.rows.end; ++row) {
+    if (block.nodes && row + kRowsAhead < block.rows.end) {
+      const char* const later = source(row + kRowsAhead);
+      for (int64_t line = 0; line < std::min(bytes, kMostPrefetched); line += 64) {
+        __builtin_prefetch(later + line);
+      }
+    }
+    std::memcpy(at(to, row), source(row), bytes);
   }
 }
 
-void run_step(const Kernels& kernels, const Operator& op, const Signals& signals,
+void run_step(const Kernels& kernels, const Visit& visit, const Signals& signals,
               const Recurrence& recurrence, int64_t index, const Scratch& scratch,
               const Block& block) {
   if (index == 0 && recurrence.form == Form::kBasis) {
     copy_block(recurrence.input, recurrence.output, block, signals.dtype);
   }
-  kernels.spmm(op, signals.dtype, step_at(recurrence, index, scratch, signals), block,
-               should_prefetch(op.csr, signals));
+  kernels.spmm(visit.op, signals.dtype, step_at(recurrence, index, scratch, signals),
+               {block.signal, block.rows, block.columns, false, visit.nodes},
+               should_prefetch(visit, signals));
 }
 
 int64_t per_round(int64_t work) { return std::max<int64_t>(kWorkPerRound / work, 1); }
@@ -63,40 +75,60 @@ void join_dots(const Acc* partials, int64_t parts, int64_t width, const Recurren
 }
 
 // Makes and collects each term a strip at a time. The strips, and so the order of the dots' sums,
-// follow from the shapes alone.
+// follow from the shapes alone. If the terms are in new numbers, `places` has each node's.
 template <typename Acc>
-bool run_adjoint(const ThreadPool& pool, const Operator& op, const Signals& signals,
-                 const Recurrence& recurrence, Workspace& workspace) {
+bool run_adjoint(const ThreadPool& pool, const Visit& visit, const Signals& signals,
+                 const Recurrence& recurrence, const int32_t* places, Workspace& workspace) {
+  const Operator& op = visit.op;
   const Kernels& kernels = selected_kernels();
   const int64_t rows = op.csr.rows, strips = ceil_div(rows, kStripRows);
   const int64_t parts = signals.batch * strips, work = work_of(op.csr, signals);
   const int64_t round_steps = per_round(ceil_div(work, workers_for(pool, work)));
   const Scratch scratch = allocate_scratch(recurrence, rows, signals, workspace);
-  auto* partials = static_cast<Acc*>(workspace.allocate(parts * signals.width * sizeof(Acc)));
-  for (int64_t term = 0; term < recurrence.terms; ++term) {
-    if (term > 0 && term % round_steps == 0 && interrupted()) return false;
-    const Collection collection = collection_at(recurrence, term, scratch, signals);
+  const int64_t sums = parts * signals.width;
+  auto* partials = static_cast<Acc*>(workspace.allocate(2 * sums * sizeof(Acc)));
+  for (int64_t term = 1; term < recurrence.terms; ++term) {
+    if (term > 1 && (term - 1) % round_steps == 0 && interrupted()) return false;
+    // Two terms are at hand, so the partner and the output are fetched once for both.
+    const bool collects = term % 2 == 1 || term + 1 == recurrence.terms;
+    // In any other order, no strip is ready before the whole term is.
+    const bool by_strips = collects && !visit.nodes && !places;
+    const auto make = [&](const Block& block) {
+      run_step(kernels, visit, signals, recurrence, term - 1, scratch, block);
+    };
+    if (!by_strips) for_each_block(pool, op.csr, signals, make);
+    if (!collects) continue;
+    const int64_t first = term - term % 2;
     for_each_block(pool, op.csr, signals, [&](Block block) {
+      block.nodes = places;
       // A task takes the strips that start among its rows.
       const int64_t end = ceil_div(block.rows.end, kStripRows);
       for (int64_t strip = ceil_div(block.rows.begin, kStripRows); strip < end; ++strip) {
         block.rows = {strip * kStripRows, std::min((strip + 1) * kStripRows, rows)};
-        if (term > 0) run_step(kernels, op, signals, recurrence, term - 1, scratch, block);
-        kernels.collect(collection, signals.dtype, block,
-                        partials + (block.signal * strips + strip) * signals.width);
+        if (by_strips) make(block);
+        for (int64_t k = first; k <= term; ++k) {
+          kernels.collect(
+              collection_at(recurrence, k, scratch, signals), signals.dtype, block,
+              partials + k % 2 * sums + (block.signal * strips + strip) * signals.width);
+        }
       }
     });
-    join_dots(partials, parts, signals.width, recurrence, term);
+    for (int64_t k = first; k <= term; ++k) {
+      join_dots(partials + k % 2 * sums, parts, signals.width, recurrence, k);
+    }
   }
   return true;
 }
 
 // False if it was interrupted.
-bool run_recurrence(const ThreadPool& pool, const Operator& op, const Signals& signals,
-                    const Recurrence& recurrence, Workspace& workspace) {
+bool run_recurrence(const ThreadPool& pool, const Operator& planned, const Signals& signals,
+                    const Recurrence& recurrence, Workspace& workspace,
+                    const int32_t* places = nullptr) {
+  const Visit visit = visit_of(planned, signals);
+  const Operator& op = visit.op;
   if (recurrence.form == Form::kAdjoint) {
     const auto run = signals.dtype == Dtype::kFloat64 ? run_adjoint<double> : run_adjoint<float>;
-    return run(pool, op, signals, recurrence, workspace);
+    return run(pool, visit, signals, recurrence, places, workspace);
   }
   const Kernels& kernels = selected_kernels();
   const int64_t steps = recurrence.terms - 1, step_work = work_of(op.csr, signals);
@@ -119,7 +151,7 @@ bool run_recurrence(const ThreadPool& pool, const Operator& op, const Signals& s
           const Scratch scratch{{own, 0, signals.width}, {}};
           const Block block{first + task, {0, op.csr.rows}, {0, signals.width}};
           for (int64_t index = begin; index < std::min(begin + round_steps, steps); ++index) {
-            run_step(kernels, op, signals, recurrence, index, scratch, block);
+            run_step(kernels, visit, signals, recurrence, index, scratch, block);
           }
         });
       }
@@ -132,7 +164,7 @@ bool run_recurrence(const ThreadPool& pool, const Operator& op, const Signals& s
   for (int64_t index = 0; index < steps; ++index) {
     if (index > 0 && index % round_steps == 0 && interrupted()) return false;
     for_each_block(pool, op.csr, signals, [&](const Block& block) {
-      run_step(kernels, op, signals, recurrence, index, scratch, block);
+      run_step(kernels, visit, signals, recurrence, index, scratch, block);
     });
   }
   return true;
@@ -145,6 +177,29 @@ bool takes_panels(const ThreadPool& pool, const Csr& csr, const Signals& signals
   return pool.size > 1 && signals.batch == 1 && signals.width % (kPanelColumns * pool.size) == 0 &&
          csr.rows * row_bytes(signals) <= pool.size * kMostPanelBytes && recurrence.terms > 3 &&
          recurrence.form != Form::kAdjoint && !recurrence.bias && !recurrence.per_column;
+}
+
+// In new numbers, the rows that a step writes lie together as well as those that it reads.
+void run_renumbered(const ThreadPool& pool, const Renumbered& graph, const Signals& signals,
+                    const Recurrence& given, Workspace& workspace) {
+  const Csr& csr = graph.op.csr;
+  const auto gather = [&](const Dense& from, const Dense& to, const int32_t* nodes) {
+    for_each_block(pool, csr, signals, [&](Block block) {
+      block.nodes = nodes;
+      copy_block(from, to, block, signals.dtype);
+    });
+  };
+  const Dense spare{workspace.allocate(signals.batch * csr.rows * row_bytes(signals)),
+                    csr.rows * signals.width, signals.width};
+  // An adjoint collects in the given numbers. A filter's output is free until the end.
+  const bool collects = given.form == Form::kAdjoint;
+  Recurrence moved = given;
+  moved.input = collects ? spare : given.output;
+  moved.output = collects ? given.output : spare;
+  gather(given.input, moved.input, graph.nodes);
+  if (run_recurrence(pool, graph.op, signals, moved, workspace, graph.places) && !collects) {
+    gather(spare, given.output, graph.places);
+  }
 }
 
 }  // namespace
@@ -174,6 +229,14 @@ void Engine::recurrence(const Operator& op, const Signals& signals, const Recurr
     by_panel.input.batch_stride = by_panel.output.batch_stride = panels.width;
     run_recurrence(pool, op, panels, by_panel, workspace);
     return;
+  }
+
+  const bool is_filter = recurrence.form == Form::kFilter || recurrence.form == Form::kAdjoint;
+  if (is_filter && recurrence.terms > kFewestStepsToRenumber &&
+      op.csr.rows * row_bytes(signals) >= kCoreCacheBytes) {
+    if (const auto graph = renumbered(pool, op, signals.dtype, workspace)) {
+      return run_renumbered(pool, *graph, signals, recurrence, workspace);
+    }
   }
   run_recurrence(pool, op, signals, recurrence, workspace);
 }

@@ -1,6 +1,8 @@
 // The walk that reduces rows: a tile of each output row stays in registers across its entries.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/operands.h"
 
 namespace gcnkern::cpu {
@@ -72,12 +74,25 @@ struct NoFinish {
 
   template <typename... Unused>
   GCNKERN_INLINE void operator()(const Unused&...) const {}
+  template <typename... Unused>
+  GCNKERN_INLINE void prefetch(const Unused&...) const {}
 };
 
-// Computes a run of equal tiles. Each row takes them all in turn, so the inputs' rows are read
-// whole while they are near, and the outputs are written in order. Only with `kIsFull` does it
-// apply the finish, and make the outputs after the first.
-template <typename Op, bool kPrefetch, bool kIsFull, typename Tile, typename Finish, size_t... kOut>
+// No prefetch looks further than this.
+constexpr int kMostEntriesAhead = 32;
+
+// Kernels with no test for prefetching or for the finish pay where a row is little work or fills
+// the registers, and each costs compile time.
+template <typename Op, typename Tile>
+constexpr bool kIsSpecialised = Op::kIsTuned && (std::is_same_v<typename Tile::Element, float>
+                                                     ? Tile::kBytes <= 256 || kIsWidest<Tile, Op>
+                                                     : Tile::kCount == 1);
+
+// Computes one tile, or with `kRepeats` a run of equal ones. Each row takes them all in turn, so
+// the inputs' rows are read whole while they are near, and the outputs are written in order. Only
+// with `kIsFull` does it apply the finish, and make the outputs after the first.
+template <typename Op, bool kPrefetch, bool kIsFull, bool kRepeats, typename Tile, typename Finish,
+          size_t... kOut>
 __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, const Finish& shared,
                                             const Block& block, Range run, bool prefetch,
                                             std::index_sequence<kOut...>) {
@@ -90,26 +105,33 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
                                 : Tile::kBytes <= 128 ? 24
                                 : Tile::kBytes <= 256 ? 16
                                                       : 4;
-  constexpr int kRowsAhead = 2;
-  const int64_t width = kIsWidest<Tile, Op> ? run.end - run.begin : 1;
+  constexpr int kRowsAhead = std::clamp(1024 / Tile::kBytes, 2, kMostRowsAhead);
+  static_assert(kEntriesAhead <= kMostEntriesAhead);
+  const bool looks_ahead = kPrefetch && (kIsSpecialised<Op, Tile> || prefetch);
+  const int64_t width = kRepeats ? run.end - run.begin : 1;
   const int32_t* offsets = walk.csr.offsets;
   const int64_t entries = walk.csr.entries;
-  const int64_t prefetch_limit = prefetch ? entries - kEntriesAhead : -1;
   const Finish finish = shared;
   Terms<Op, Tile> terms(walk, block.signal, run.begin);
   struct Outputs : Access<Op, kInputCount<Op> + kOut, Tile>... {};
   const Outputs outputs{Access<Op, kInputCount<Op> + kOut, Tile>(walk, block.signal, run.begin)...};
 
   const Range rows = block.rows;
-  const bool streams = kPrefetch && Op::kIsTuned && Tile::kCanStream && block.streams;
-  const int64_t write_limit = prefetch && !streams ? rows.end : 0;
+  const bool streams = kPrefetch && Tile::kCanStream && block.streams;
+  const int32_t* const nodes = Op::kIsTuned ? block.nodes : nullptr;
+  const auto node_of = [&](int64_t row) GCNKERN_INLINE_LAMBDA { return nodes ? nodes[row] : row; };
   int64_t end = offsets[rows.begin];
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const int64_t begin = end;
     end = offsets[row + 1];
-    const bool looks_ahead = kPrefetch && end <= prefetch_limit;
     for (int64_t shift = 0; shift < width; shift += Tile::kWidth) {
-      const Site<Vec> at = terms.enter(tile, row, shift);
+      const Site<Vec> at = terms.enter(tile, node_of(row), shift);
+      if (looks_ahead) {
+        const Access<Op, kInputCount<Op>, Tile>& y = outputs;
+        const Site<Vec> later{node_of(row + kRowsAhead), 0, 0, 0, shift, at.setting};
+        if (__builtin_expect(!streams, true)) Tile::prefetch_for_writing(y.address(later));
+        if constexpr (kIsFull) finish.prefetch(tile, later.row, run.begin + shift);
+      }
       const auto take = [&](Partial<Op, Tile>& partial, int64_t entry) GCNKERN_INLINE_LAMBDA {
         if (looks_ahead) terms.prefetch(entry + kEntriesAhead);
         return partial.take(tile, terms, entry);
@@ -134,16 +156,12 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
         if (second == end) take(partial, end - 1);
         partial.merge(others);
       } else {
-        if (kPrefetch && Op::kIsTuned && row + kRowsAhead < write_limit) {
-          const Access<Op, kInputCount<Op>, Tile>& y = outputs;
-          Tile::prefetch_for_writing(y.address({row + kRowsAhead, 0, 0, 0, shift, at.setting}));
-        }
         Vec total{};
         for (int64_t entry = begin; entry < end; ++entry) total += take(partial, entry);
         if (kCompares && __builtin_expect(any((Words)(total != total)), false)) start_over();
       }
 
-      if constexpr (kIsFull) finish(tile, row, run.begin + shift, end - begin, partial.states);
+      if constexpr (kIsFull) finish(tile, at.row, run.begin + shift, end - begin, partial.states);
       const auto store = [&](auto output) GCNKERN_INLINE_LAMBDA {
         const Access<Op, kInputCount<Op> + output, Tile>& target = outputs;
         Vec results[Tile::kCount];
@@ -151,8 +169,9 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
         for (int v = 0; v < Tile::kCount; ++v) {
           results[v] = (Vec)partial.states[v].template result<output>(begin == end, at.setting);
         }
-        streams ? Tile::stream(target.address(at), results)
-                : tile.store(target.address(at), results);
+        auto* const address = as_base(target.address(at));
+        __builtin_expect(streams, false) ? Tile::stream(address, results)
+                                         : tile.store(address, results);
       };
       ((kIsFull || kOut == 0 ? store(std::integral_constant<size_t, kOut>{}) : void()), ...);
     }
@@ -160,25 +179,38 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
   if (streams) finish_streaming();
 }
 
+// Where the rows start from which a prefetch would read past the pattern.
+inline int64_t end_of_prefetching(const Csr& csr, Range rows) {
+  int64_t row = rows.end;
+  while (row > rows.begin && csr.offsets[row] > csr.entries - kMostEntriesAhead) --row;
+  return row;
+}
+
 template <typename Op, typename T, typename Finish = NoFinish>
-void reduce_rows(const Walk& walk, const Block& block, bool prefetch, const Finish& finish = {}) {
+void reduce_rows(const Walk& walk, Block block, bool prefetch, const Finish& finish = {}) {
+  if (const int64_t end = prefetch ? end_of_prefetching(walk.csr, block.rows) : block.rows.end;
+      end < block.rows.end) {
+    Block last = block;
+    last.rows.begin = block.rows.end = end;
+    reduce_rows<Op, T>(walk, last, false, finish);
+  }
   constexpr size_t kOutputs = std::size(Op::kOutputs);
   const bool is_full =
       finish.is_needed || (kOutputs > 1 && walk.operands[kInputCount<Op> + 1].data);
   for_each_run<T, Op>(block.columns, [&](auto tile, Range run) {
     using Tile = decltype(tile);
-    // Kernels with no test for prefetching or for the finish pay where a row is little work or
-    // fills the registers, and each costs compile time.
-    constexpr bool kIsSpecialised =
-        Op::kIsTuned &&
-        (std::is_same_v<T, float> ? Tile::kBytes <= 256 || kIsWidest<Tile, Op> : Tile::kCount == 1);
+    constexpr bool kIsLean = kIsSpecialised<Op, Tile>, kMayRepeat = kIsWidest<Tile, Op>;
     const auto as = [&](auto prefetches, auto full) {
-      reduce_tiles<Op, prefetches, full>(tile, walk, finish, block, run, prefetch,
-                                         std::make_index_sequence<kOutputs>{});
+      const auto kernel = [&](auto repeats) {
+        reduce_tiles<Op, prefetches, full, repeats>(tile, walk, finish, block, run, prefetch,
+                                                    std::make_index_sequence<kOutputs>{});
+      };
+      run.end - run.begin > Tile::kWidth ? kernel(std::bool_constant<kMayRepeat>{})
+                                         : kernel(std::bool_constant < kMayRepeat && !kIsLean > {});
     };
     const std::true_type yes;
-    const std::bool_constant<!kIsSpecialised> unless_specialised;
-    const std::bool_constant<!kIsSpecialised && kOutputs == 1> lean;
+    const std::bool_constant<!kIsLean> unless_specialised;
+    const std::bool_constant<!kIsLean && kOutputs == 1> lean;
     if (is_full) return prefetch ? as(yes, yes) : as(unless_specialised, yes);
     prefetch ? as(yes, lean) : as(unless_specialised, lean);
   });

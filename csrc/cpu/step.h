@@ -18,6 +18,7 @@ class StepFinish {
                   step.alpha.factor || step.alpha.constant != 1),
         mean_(step.mean),
         per_column_(step.per_column),
+        is_q_apart_(step.q.data && step.q.data != step.y.data),
         diagonal_(static_cast<const Acc*>(op.diagonal)),
         bias_(static_cast<const Acc*>(step.bias)),
         x_(step.x, signal, 0),
@@ -31,6 +32,7 @@ class StepFinish {
   GCNKERN_INLINE void operator()(const Tile& tile, int64_t row, int64_t feature, int64_t length,
                                  Total<Vec> (&totals)[Tile::kCount]) const {
     const auto add = [&](const auto* addend, const auto& factor) GCNKERN_INLINE_LAMBDA {
+      addend = as_base(addend);
       GCNKERN_UNROLL
       for (int v = 0; v < Tile::kCount; ++v) {
         totals[v].sum = multiply_add(factor(v), tile.load(addend, v), totals[v].sum);
@@ -49,13 +51,19 @@ class StepFinish {
       if (q_.data) add(q_[row] + feature, by_vector(gamma_));
     };
 
-    if (mean_ && length > 0) {
+    if (__builtin_expect(mean_, false) && length > 0) {
       GCNKERN_UNROLL
       for (Total<Vec>& total : totals) total.sum /= Simd<T>::splat(length);
     }
     if (diagonal_) add(x_[row] + feature, [&](int) { return Simd<T>::splat(diagonal_[row]); });
     __builtin_expect(per_column_, false) ? combine(true) : combine(false);
     if (bias_) add(bias_ + feature, [](int) { return Simd<T>::splat(1); });
+  }
+
+  template <typename Tile>
+  GCNKERN_INLINE void prefetch(const Tile&, int64_t row, int64_t feature) const {
+    if (p_.data) Tile::prefetch(p_[row] + feature);
+    if (is_q_apart_) Tile::prefetch(q_[row] + feature);
   }
 
   const bool is_needed;
@@ -72,6 +80,7 @@ class StepFinish {
   }
 
   bool mean_, per_column_;
+  bool is_q_apart_;  // from the output, which the walk fetches
   const Acc *diagonal_, *bias_;
   Rows<const T> x_, p_, q_;
   Factor alpha_, beta_, gamma_;

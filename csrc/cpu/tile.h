@@ -10,6 +10,13 @@
 namespace gcnkern::cpu {
 namespace {
 
+// Hides how an address was made, or else the compiler adds up and spills one for each vector.
+template <typename T>
+GCNKERN_INLINE T* as_base(T* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
 // kVectors vectors of T, of which the last is partial if kCut.
 template <typename T, int kVectors, bool kCut, typename Cut = Tail<typename Simd<T>::Acc>>
 struct Tile {

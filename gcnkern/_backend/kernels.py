@@ -218,6 +218,8 @@ normalize = define(
     _fake_normalize,
 )
 torch_internals.record_once("gcnkern::csr_normalize", library, lambda *args: args)
+# The CPU's plan for features like x, whose format is in `csrc/cpu/schedule.cpp`.
+schedule = define(f"csr_schedule({_OPERATOR}, Tensor x, bool searches) -> Tensor", None)
 # Whether shapes, dtypes and bits agree. On a GPU that takes one kernel and one wait.
 same = define("same_bits(Tensor first, Tensor second) -> bool", None)
 # Zero where `gate`, or else with `relu` x itself, is not positive.

@@ -14,6 +14,7 @@ from gcnkern._backend.torch_internals import is_batched_gradient, is_tracing
 from gcnkern._ops import dense, products, recurrences
 from gcnkern._ops.define import Operation, or_blank
 from gcnkern._ops.operator import Operator
+from gcnkern._ops.renumbering import planned
 
 # About as many multiplications in a sparse product as take the time of its Python.
 _WORK_OF_A_CALL = 2**19
@@ -93,7 +94,7 @@ def _in_parts(operator: Operator, x: Tensor, bias: Any, first: int, *weights: Te
 
 
 def _kernel(operator: Operator, x: Tensor, bias: Any, first: int, *weights: Tensor) -> Any:
-    return kernels.convolve(*operator.kernel_arguments(), x, weights, bias, first)
+    return kernels.convolve(*planned(operator, x), x, weights, bias, first)
 
 
 def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
@@ -114,7 +115,7 @@ def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
         first,
     )
     found = kernels.convolve_backward(
-        *operator.t().kernel_arguments(), grad, *operands, to_x, to_weights, to_bias
+        *planned(operator.t(), grad), grad, *operands, to_x, to_weights, to_bias
     )
     return {"x": to_x and found.pop(0), "bias": to_bias and found.pop(), "weights": found}
 

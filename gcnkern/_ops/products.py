@@ -12,6 +12,7 @@ from gcnkern._ops import fallback
 from gcnkern._ops.define import Operation
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import Pattern, identity_pattern
+from gcnkern._ops.renumbering import planned
 
 
 def spmm(
@@ -80,7 +81,7 @@ def _spmm_jvp(change: Any, call: Any) -> Tensor:
 step = Operation(
     "spmm(Operator, Tensor x, Tensor? p=None, Tensor? q=None, Tensor? bias=None,"
     " float alpha=1.0, float beta=1.0, float gamma=1.0, bool mean=False) -> Tensor",
-    kernel=lambda operator, *terms: kernels.spmm(*operator.kernel_arguments(), *terms),
+    kernel=lambda operator, x, *terms: kernels.spmm(*planned(operator, x), x, *terms),
     fallback=fallback.spmm,
     backward=_spmm_backward,
     needs={"operator": "x", "x": "operator"},

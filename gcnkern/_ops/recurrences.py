@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend import kernels
-from gcnkern._ops import renumbering, stepwise
+from gcnkern._ops import stepwise
 from gcnkern._ops.define import Operation, shape_of
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.products import bias_gradient, row_dots, sddmm
+from gcnkern._ops.renumbering import planned
 
 _NUMBERS = {"weight", "diagonal"}
 
@@ -39,7 +40,7 @@ def _operator_gradients(
 
 
 def _basis_kernel(operator: Operator, x: Tensor, count: int, interleaved: bool) -> Any:
-    stack = kernels.basis(*operator.kernel_arguments(), x, count, interleaved)
+    stack = kernels.basis(*planned(operator, x, count - 1), x, count, interleaved)
     return stack.movedim(-2, 0) if interleaved else stack
 
 
@@ -73,7 +74,7 @@ def _clenshaw_backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, A
 # The sum of T_k z[k], plus bias.
 clenshaw: Operation = Operation(
     "clenshaw(Operator, Tensor z, Tensor? bias, bool interleaved) -> Tensor",
-    kernel=lambda operator, z, bias, _: kernels.clenshaw(*operator.kernel_arguments(), z, bias),
+    kernel=lambda operator, z, bias, _: kernels.clenshaw(*planned(operator, z), z, bias),
     fallback=stepwise.clenshaw,
     backward=_clenshaw_backward,
     needs={"operator": "operator z", "z": "operator"},
@@ -103,7 +104,9 @@ def _filter_backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any
 # [terms], or [terms, width].
 filter: Operation = Operation(
     "filter(Operator, Tensor x, Tensor coefficients, bool monomial=False) -> Tensor",
-    kernel=renumbering.filter,
+    kernel=lambda operator, x, c, monomial: kernels.filter(
+        *planned(operator, x, len(c) - 1), x, c, monomial
+    ),
     fallback=stepwise.filter,
     backward=_filter_backward,
     needs={
@@ -117,6 +120,8 @@ filter: Operation = Operation(
 adjoint = Operation(
     "adjoint(Operator, Tensor x, Tensor partner, Tensor coefficients, bool monomial)"
     " -> (Tensor, Tensor)",
-    kernel=lambda operator, *operands: kernels.adjoint(*operator.kernel_arguments(), *operands),
+    kernel=lambda operator, x, partner, c, monomial: kernels.adjoint(
+        *planned(operator, x, len(c) - 1), x, partner, c, monomial
+    ),
     fallback=stepwise.adjoint,
 )

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import gcnkern
 from gcnkern import ChebConv, GCNConv, Graph, SAGEConv, _cache, nn
+from gcnkern._backend import kernels
 from gcnkern._graph.graph import matrix_of
 from gcnkern._ops import renumbering
 
@@ -173,15 +174,16 @@ def test_earlier_calls_change_neither_the_result_nor_what_is_saved(name, device)
 @pytest.mark.parametrize("learns", [False, True], ids=["fixed", "learned"])
 def test_a_filter_that_is_renumbered_between_forward_and_backward(is_kept, learns, monkeypatch):
     searches = []
-    search = renumbering._search
+    search = kernels.schedule
     monkeypatch.setattr(
-        renumbering, "_search", lambda op: searches.append(search(op)) or searches[-1]
+        kernels, "schedule", lambda *args: searches.append(search(*args)) or searches[-1]
     )
-    ids = torch.randperm(2048)
+    monkeypatch.setattr(renumbering, "_FEWEST_EDGES", 0)
+    ids = torch.randperm(4096)
     ring = torch.stack([ids, ids.roll(1)])
-    graph = Graph.from_edge_index(torch.cat([ring, ring.flip(0)], 1), torch.rand(4096))
+    graph = Graph.from_edge_index(torch.cat([ring, ring.flip(0)], 1), torch.rand(8192))
     x, coefficients = (
-        torch.randn(2048, 400, requires_grad=True),
+        torch.randn(4096, 416, requires_grad=True),
         torch.randn(11).requires_grad_(learns),
     )
 
@@ -198,7 +200,7 @@ def test_a_filter_that_is_renumbered_between_forward_and_backward(is_kept, learn
             partial(checkpoint, gcnkern.polynomial_filter, use_reentrant=False), operator
         )
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
-    assert searches and all(searches)
+    assert searches and all(map(len, searches))
 
 
 @pytest.mark.parametrize("mode", MODES)
