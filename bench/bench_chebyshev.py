@@ -1,12 +1,15 @@
 """The fused recurrences, against loops over the peers' products."""
 
+import pytest
 import torch
 
 import gcnkern
-from bench import graphs, peers
+from bench import graphs, limit, peers
 from bench.case import Case, matches
 from bench.graphs import EdgeList
 from gcnkern import reference
+
+pytestmark = pytest.mark.usefixtures("plans_at_once")
 
 
 def _operator(edges: EdgeList) -> gcnkern.Graph:
@@ -23,6 +26,7 @@ def bench_filter(case: Case, edges: EdgeList) -> None:
         lambda: gcnkern.chebyshev_filter(operator, x, coefficients),
         peers.filter_loops(matrix, x, coefficients.tolist()),
         matches(reference.chebyshev_filter(matrix, x.cpu(), coefficients.cpu())),
+        limit=limit.of_filter(operator, x, len(coefficients) - 1),
     )
     case.note(width=64)
 

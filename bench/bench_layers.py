@@ -10,6 +10,8 @@ from bench.case import Case, matches
 from bench.graphs import EdgeList
 from gcnkern import reference
 
+pytestmark = pytest.mark.usefixtures("plans_at_once")
+
 
 @pytest.mark.parametrize("name", layers.ARGUMENTS)
 def bench_layer(case: Case, edges: EdgeList, name: str) -> None:

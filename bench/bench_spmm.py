@@ -6,10 +6,12 @@ import pytest
 import torch
 
 import gcnkern
-from bench import memory, peers
+from bench import limit, memory, peers
 from bench.case import Case, matches
 from bench.graphs import EdgeList
 from gcnkern import reference
+
+pytestmark = pytest.mark.usefixtures("plans_at_once")
 
 
 def _weighted(edges: EdgeList) -> gcnkern.Graph:
@@ -24,9 +26,12 @@ def bench_spmm(case: Case, edges: EdgeList, width: int) -> None:
     x = torch.randn(edges.num_nodes, width, device=case.device)
     rivals = {name: partial(run, x) for name, run in peers.products(matrix, case.device).items()}
     check = matches(reference.spmm(matrix, x.cpu()))
-    seconds = case.race("spmm", lambda: gcnkern.spmm(graph, x), rivals, check)
-    least_bytes = 2 * x.nbytes + 8 * matrix.nnz + 4 * edges.num_nodes
-    case.note(width=width, bandwidth=least_bytes / seconds / memory.copy_bandwidth(case.device))
+    traffic = limit.of_product(graph, x)
+    seconds = case.race("spmm", lambda: gcnkern.spmm(graph, x), rivals, check, limit=traffic)
+    case.note(width=width)
+    if traffic is None:
+        least_bytes = 2 * x.nbytes + 8 * matrix.nnz + 4 * edges.num_nodes
+        case.note(bandwidth=least_bytes / seconds / memory.copy_bandwidth(case.device))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

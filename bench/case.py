@@ -22,6 +22,7 @@ _TURN_SECONDS = 0.005
 _CASE_SECONDS = 0.8
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 25
 _FAR_BEHIND = 4
+_LIMIT = "the limit"
 # A turn stalled if a thread waited this share of it for a core, or if it took this many times as
 # long as the contestant's best, which catches what a virtual machine's host takes away.
 _STALLED_SHARE, _STALLED_FACTOR = 0.2, 2.5
@@ -61,21 +62,25 @@ class Case:
         check: Callable[[Any], None],
         variants: Mapping[str, Call] | None = None,
         pace: Pace = _USUAL_PACE,
+        limit: Call | None = None,
     ) -> float:
         """Records each contestant's median time for one call, and returns ours.
 
         `variants` are other forms of ours, by their work's name, to be set against the same peers.
+        `limit` makes only the memory traffic of ours, so it has no result to check.
         """
         variants = variants or {}
         calls = {work: ours, **variants, **peers}
         for call in calls.values():
             check(call())
+        if limit:
+            calls[_LIMIT] = limit
         rough = {name: self._first_turn(call).seconds for name, call in calls.items()}
-        limit = max(pace.once_above, _FAR_BEHIND * rough[work])
+        slowest = max(pace.once_above, _FAR_BEHIND * rough[work])
         repeats = {
             name: math.ceil(_TURN_SECONDS / seconds)
             for name, seconds in rough.items()
-            if seconds <= limit or name not in peers
+            if seconds <= slowest or name not in peers
         }
         rounds: list[Round] = []
         # Whoever follows a single-threaded peer finds a core asleep, so the order varies.
@@ -111,6 +116,8 @@ class Case:
             repeated_rounds=len(rounds) - wanted,
             stalled=stalled,
         )
+        if limit:
+            self.note(limit=medians[_LIMIT])
         return medians[work]
 
     def _first_turn(self, call: Call) -> Turn:

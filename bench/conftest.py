@@ -11,6 +11,7 @@ import torch_geometric
 import gcnkern
 from bench import allocator, graphs
 from bench.case import Case
+from gcnkern._ops import renumbering
 
 _GENERATED = {
     "power_law": lambda: graphs.power_law(50_000, 10),
@@ -36,6 +37,12 @@ def edges(request: pytest.FixtureRequest, case: Case) -> graphs.EdgeList:
     case.note(graph=request.param, real=request.param in _REAL)
     edge_index, nodes = _edge_list(request.param)
     return graphs.EdgeList(edge_index.to(case.device), nodes)
+
+
+@pytest.fixture
+def plans_at_once(monkeypatch: pytest.MonkeyPatch) -> None:
+    """A kept graph has its plan from the first call, as the peers have their matrices."""
+    monkeypatch.setattr(renumbering, "COLUMNS_TO_REPAY", (-1, -1))
 
 
 def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:

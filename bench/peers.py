@@ -9,6 +9,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from bench import mkl
 from bench.case import Call
 from bench.graphs import EdgeList
 
@@ -45,6 +46,8 @@ def products(matrix: Any, device: torch.device) -> dict[str, Product]:
         )
         found["mm reduce"] = lambda x: torch.sparse.mm(csr, x, "sum")
         found["SciPy"] = lambda x: torch.from_numpy(single @ x.numpy())
+        if mkl.library():
+            found["MKL inspected"] = mkl.Product(csr)
     return found
 
 
@@ -52,12 +55,12 @@ def filter_loops(operator: Any, x: Tensor, coefficients: Sequence[float]) -> dic
     """The factor 2 is folded into the matrix, and no step allocates more than it must."""
     doubled = torch_csr(2 * operator, x.device)
 
-    def run(product: Product, in_place: bool = False) -> Tensor:
+    def run(product: Product, in_place: Callable[[Tensor, Tensor], Tensor] | None = None) -> Tensor:
         previous, current = x, product(x).mul_(0.5)
         total = (coefficients[0] * x).add_(current, alpha=coefficients[1])
         for coefficient in coefficients[2:]:
             if in_place and previous is not x:
-                following = torch.addmm(previous, doubled, current, beta=-1, out=previous)
+                following = in_place(previous, current)
             else:
                 following = product(current).sub_(previous)
             previous, current = current, following
@@ -66,7 +69,12 @@ def filter_loops(operator: Any, x: Tensor, coefficients: Sequence[float]) -> dic
 
     plain = products(2 * operator, x.device)
     loops: dict[str, Call] = {name: partial(run, product) for name, product in plain.items()}
-    return {**loops, "addmm in place": partial(run, plain["torch CSR"], in_place=True)}
+    if isinstance(inspected := plain.get("MKL inspected"), mkl.Product):
+        loops["MKL inspected"] = partial(run, inspected, partial(inspected.into, beta=-1))
+    loops["addmm in place"] = partial(
+        run, plain["torch CSR"], lambda y, x: torch.addmm(y, doubled, x, beta=-1, out=y)
+    )
+    return loops
 
 
 def basis_loops(operator: Any, x: Tensor, terms: int) -> dict[str, Call]:

@@ -44,11 +44,18 @@ def render(run: dict[str, Any]) -> str:
                 ]
                 rows.append([*start, *_cells([case], peers), _notes(case)])
             if len(chosen) > 1 and chosen[0]["peers"]:
-                rows.append([work, f"geometric mean, {label}", "", "", *_cells(chosen, peers), ""])
+                rows.append(_means(work, label, chosen, peers))
+        if cases[0]["peers"] and len({case.get("real", False) for case in cases}) > 1:
+            rows.append(_means(work, "all", cases, peers))
     caption = "Each ratio is the peer's time over ours: below 1, the peer is faster."
     return "\n".join(
         [run["machine_info"]["summary"], f"{caption}\n", *map(_table, tables.values())]
     )
+
+
+def _means(work: str, label: str, cases: list[Result], peers: list[str]) -> list[str]:
+    notes = ", ".join(_share_of_limit(cases))
+    return [work, f"geometric mean, {label}", "", "", *_cells(cases, peers), notes]
 
 
 def _milliseconds(case: Result) -> str:
@@ -66,8 +73,14 @@ def _cells(cases: list[Result], peers: list[str]) -> list[str]:
     ]
 
 
+def _share_of_limit(cases: list[Result]) -> list[str]:
+    shares = [case["limit"] / case["seconds"] for case in cases if "limit" in case]
+    return [f"{statistics.geometric_mean(shares):.0%} of the limit"] if shares else []
+
+
 def _notes(case: Result) -> str:
     notes = ["lost"] if ratios(case).get("fastest peer", 1) < 1 else []
+    notes += _share_of_limit([case])
     if case.get("stalled"):
         notes.append("most rounds stalled")
     if "bandwidth" in case:

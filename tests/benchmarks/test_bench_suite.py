@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from bench import allocator, graphs, memory, peers, report
+from bench import allocator, graphs, limit, memory, peers, report
 from bench.case import Case, matches
-from gcnkern import reference
+from gcnkern import Graph, reference
 
 CPU = torch.device("cpu")
 
@@ -55,6 +55,22 @@ def test_the_table_has_ratios_to_the_fastest_peer_and_marks_losses():
         ["2.00", "0.50", "0.50", "lost"],
         ["8.00", "2.00", "2.00", ""],
     ]
+
+
+def test_the_limit_reads_every_row_that_is_sent():
+    edge_index = torch.stack([torch.arange(31), torch.zeros(31, dtype=torch.long)])
+    graph = Graph.from_edge_index(edge_index, num_nodes=32)
+    marks = (1 << torch.arange(32)).int().unsqueeze(1).repeat(1, 16)
+    written = limit.of_product(graph, marks.view(torch.float32))().view(torch.int32)
+    assert (written[0] == 2**31 - 1).all()
+
+
+def test_the_report_gives_the_share_of_the_limit():
+    facts = {"work": "spmm", "device": "cpu", "peers": {"SciPy": 4.0}, "seconds": 2.0}
+    cases = [{"extra_info": facts | {"limit": seconds}} for seconds in (0.5, 2.0)]
+    lines = report.render({"machine_info": {"summary": ""}, "benchmarks": cases}).splitlines()
+    notes = [line.split("|")[-2].strip() for line in lines[-3:]]
+    assert notes == [f"{share}% of the limit" for share in (25, 100, 50)]
 
 
 def test_peak_memory_counts_what_is_held_at_once():
