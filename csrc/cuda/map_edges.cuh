@@ -58,7 +58,9 @@ struct EdgeWalk {
           }
           if constexpr (!kSums) {
             const uint32_t index = terms[i].at.index(kBy<Op, kOutput>);
-            store_bits<T, kSize>(s.template address<kOutput>(index, place), repack<T>(scores));
+            T* const target = s.template address<kOutput>(index, place);
+            // The default policy. nvcc would split a plain store here into its words.
+            __stwb(reinterpret_cast<Bits<T, kSize>*>(target), repack<T>(scores));
           }
         }
       }

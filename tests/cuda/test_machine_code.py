@@ -123,6 +123,12 @@ def test_wide_rows_are_stored_whole(opcodes, dtype, pack):
         assert {op for op in code if op.startswith("STG")} == {"STG.E.128"}
 
 
+def test_features_for_each_edge_are_stored_whole(opcodes):
+    for dtype, pack in WIDE_VARIANTS:
+        code = opcodes[f"map_kernel<GatedSample, {TYPE_NAMES[dtype]}, {pack}>"]
+        assert {op[:9] for op in code if op.startswith("STG")} == {"STG.E.128"}
+
+
 def test_wide_panels_move_128_bits(opcodes):
     wide = {"LDG.E.128.CONSTANT", "LDS.128", "STS.128", "STG.E.128"}
     assert wide <= set(opcodes["panel_kernel<float, 4>"])

@@ -42,6 +42,11 @@ T __ldcs(const T* address) {
   return *address;
 }
 
+template <typename T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::barrier(line); }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
