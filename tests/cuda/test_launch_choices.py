@@ -38,16 +38,8 @@ def test_the_tested_variants_are_all_that_exist(emulator):
     unpacked = "degrees", "largest", "weights", "dots"
     tested |= {f"{name}_kernel<{t}>" for name in unpacked for t in ("float", "double")}
     tested |= {f"compare_kernel<unsigned {t}>" for t in ("char", "short", "int", "long")}
-    # Attention moves 16 bytes or one element, and its softmax computes in the wide types.
-    families = "Head", "Feature", "Leaky", "Gated"
-    walks = [(walk, f"{name}Product") for name in families for walk in ("reduce", "join")]
-    walks += [("map", f"{name}Sample") for name in families]
-    softmax = [("reduce", "SoftmaxSums"), ("join", "SoftmaxSums")]
-    softmax += [("map", "SoftmaxShares"), ("map", "SoftmaxChanges")]
-    for dtype, type_name in TYPE_NAMES.items():
-        for walk, operation in walks + softmax * (dtype.itemsize > 2):
-            packs = 1, 16 // dtype.itemsize
-            tested |= {f"{walk}_kernel<{operation}, {type_name}, {pack}>" for pack in packs}
+    # test_listed_operations.py requires that it has launched each of these.
+    tested |= {name for listed in emulator.library.operations for name in listed.kernels}
     assert set(emulator.library.kernels.values()) == tested | {"prepare_kernel"}
 
 

@@ -2,6 +2,8 @@
 #include <cstring>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <typeinfo>
 
 #include "cuda/backend.h"
 #include "runtime.h"
@@ -43,6 +45,21 @@ EXPORTED void emulated_begin(const emulator::Limits* limits, unsigned thread_ord
   emulator::set_order(thread_order);
   registration.emplace(StableLibrary::Kind::IMPL, "gcnkern", "CPU", __FILE__, __LINE__);
   CudaBackend<EmulatedScope>::register_all(*registration);
+}
+
+// A line for each listed operation: its op, its mangled type, whether it takes the half types, and
+// each input's `By` and `Holds` as two digits.
+EXPORTED const char* emulated_operations() {
+  static std::string lines;
+  lines.clear();
+  Operations::for_each([](auto op) {
+    lines += std::string(op.kName) + ' ' + typeid(op).name() + (op.kTakesHalves ? " 1" : " 0");
+    for (const Operand& input : decltype(op)::Functor::kInputs) {
+      lines += ' ' + std::to_string(int(input.by)) + std::to_string(int(input.holds));
+    }
+    lines += '\n';
+  });
+  return lines.c_str();
 }
 
 EXPORTED void emulated_end() {

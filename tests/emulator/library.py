@@ -36,6 +36,15 @@ class Launch(NamedTuple):
     shared_bytes: int
 
 
+class Listed(NamedTuple):
+    """An entry of `csrc/common/operation_list.h`."""
+
+    op: str
+    takes_halves: bool
+    inputs: list[tuple[int, int]]  # the `By` and the `Holds` of each
+    kernels: set[str]
+
+
 class _Launch(ctypes.Structure):
     _fields_ = [
         ("kernel", ctypes.c_size_t),
@@ -66,6 +75,17 @@ class Library(ctypes.CDLL):
         base = ctypes.cast(self.emulated_begin, ctypes.c_void_p).value - offset
         ours = ((base + at, short_name(name)) for at, name in functions if "gcnkern::cuda" in name)
         return {address: name for address, name in ours if name}
+
+    @cached_property
+    def operations(self):
+        self.emulated_operations.restype, found = ctypes.c_char_p, []
+        for line in self.emulated_operations().decode().splitlines():
+            op, mangled, takes_halves, *inputs = line.split()
+            kind = re.fullmatch(r"N7gcnkern\d+(\w+)E", mangled)[1]
+            kernels = {name for name in self.kernels.values() if f"<{kind}, " in name}
+            inputs = [(int(by), int(holds)) for by, holds in inputs]
+            found.append(Listed(op, takes_halves == "1", inputs, kernels))
+        return found
 
 
 @cache
