@@ -13,7 +13,7 @@ from torch.nn.functional import leaky_relu
 import gcnkern
 from gcnkern import Graph
 from gcnkern._graph.graph import matrix_of
-from gcnkern._ops import attention
+from gcnkern._ops import attention, leaky
 
 # (heads, features in each), which fill, straddle and overhang the vectors of every back end.
 HEADS = [(1, 5), (8, 8), (3, 7), (5, 16), (2, 67), (37, 1), (19, 2), (6, 4)]
@@ -40,6 +40,12 @@ class Edges:
             is_masked = (own == -torch.inf).all(0)
             shares[self.rows == row] = own.masked_fill(is_masked, 0).softmax(0) * ~is_masked
         return shares
+
+
+def additive_scores(pattern, left, right, addend, vector, slope, heads):
+    return leaky.derivative(
+        pattern, right, left, addend, None, vector[None], slope, heads, "weight"
+    )
 
 
 def integers(*shape):
@@ -104,14 +110,14 @@ def check_edge_features(edges, heads, width, device, dtype):
             dtype,
         )
     assert_agree(
-        lambda a, b, e: attention.head_dots(pattern, a, b, e, heads),
+        lambda a, b, e: leaky.derivative(pattern, b, None, e, None, a, 1.0, heads, "weight"),
         lambda a, b, e: by_head(a[rows] * (b[columns] + e), heads),
         (left, x, addend),
         device,
         dtype,
     )
     assert_agree(
-        lambda a, b, e, v: attention.additive_scores(pattern, a, b, e, v, 0.5, heads),
+        lambda a, b, e, v: additive_scores(pattern, a, b, e, v, 0.5, heads),
         lambda a, b, e, v: by_head(leaky_relu(a[rows] + b[columns] + e, 0.5) * v, heads),
         (left, x, addend, integers(width)),
         device,

@@ -9,7 +9,7 @@ from tooling_cases import WIDTH, make_edges
 import gcnkern
 from gcnkern import ChebConv, Graph, SAGEConv, polynomial_filter, spmm
 from gcnkern._graph.graph import matrix_of
-from gcnkern._ops import attention, batch_norm
+from gcnkern._ops import attention, batch_norm, leaky
 
 
 class Sample(NamedTuple):
@@ -52,7 +52,8 @@ def attended(graph, x, _):
 
 def additive(graph, x, vector):
     addend = graph.edge_weight[:, None] * vector.cos()
-    return attention.additive_scores(matrix_of(graph).pattern, x, x.sin(), addend, vector, 0.2, 2)
+    operands = x.sin(), x, addend, None, vector.unsqueeze(0)
+    return leaky.derivative(matrix_of(graph).pattern, *operands, 0.2, 2, "weight")
 
 
 def with_edge_features(relu):

@@ -33,6 +33,7 @@ struct HeadSample : MapEdges<EdgeDot<Holds::kHeads>> {
 };
 
 struct FeatureProduct : Lean<ReduceRows<EdgeWeighted<Holds::kFeatures>, Total>> {
+  static constexpr int kWidestVectors = 8;
   static constexpr char kName[] = "csr_feature_spmm";
 };
 
@@ -44,7 +45,7 @@ struct FeatureSample : Lean<MapEdges<EdgeDot<Holds::kFeatures>>> {
 //
 //   weight[edge, head] * scale[row] * leaky_relu(left[row] + right[column] + addend[edge])
 //
-// An operand that a layer lacks is a row of zeros or ones, with a stride of zero.
+// A weight or a scale that a layer lacks is a row of ones, with a stride of zero.
 
 // A slope of zero is a ReLU, which also silences an infinite value.
 template <typename V>
@@ -54,8 +55,10 @@ GCNKERN_INLINE V leaked(V value, V gate, V slope) {
 
 template <By kBy, Holds kFactor>
 struct Leaky {
-  static constexpr Operand kInputs[] = {
-      {"factor", kBy, kFactor}, {"left", By::kRow}, {"right", By::kColumn}, {"addend", By::kEdge}};
+  static constexpr Operand kInputs[] = {{"factor", kBy, kFactor},
+                                        optional("left", By::kRow),
+                                        {"right", By::kColumn},
+                                        optional("addend", By::kEdge)};
   static constexpr Operand kOutputs[] = {{"scores", By::kEdge, Holds::kHeads}};
 
   template <typename V>
@@ -70,8 +73,8 @@ struct Gated {
   static constexpr Operand kInputs[] = {{"weight", By::kEdge, Holds::kHeads},
                                         {"scale", By::kColumn},
                                         {"left", By::kRow},
-                                        {"right", By::kColumn},
-                                        {"addend", By::kEdge}};
+                                        optional("right", By::kColumn),
+                                        optional("addend", By::kEdge)};
   static constexpr Operand kOutputs[] = {{"terms", By::kEdge}};
 
   template <typename V>
@@ -83,6 +86,7 @@ struct Gated {
 
 template <typename Base>
 struct Sloped : Lean<Base> {
+  static constexpr int kWidestVectors = 8;
   static double setting(double slope) { return slope; }
 };
 
@@ -103,7 +107,7 @@ struct GatedSample : Sloped<MapEdges<Gated>> {
 };
 
 // The softmax takes its heads as features. One walk finds each row's peak and sum, and another
-// writes the shares.
+// writes the shares. That one takes the transposed pattern, which can follow the edge list.
 
 struct Scores {
   static constexpr Operand kInputs[] = {{"scores", By::kEdge}};
@@ -146,7 +150,7 @@ struct Powers {
 
 struct Share {
   static constexpr Operand kInputs[] = {
-      {"scores", By::kEdge}, {"peaks", By::kRow}, {"scales", By::kRow}};
+      {"scores", By::kEdge}, {"peaks", By::kColumn}, {"scales", By::kColumn}};
   static constexpr Operand kOutputs[] = {{"shares", By::kEdge}};
 
   template <typename V>
@@ -158,7 +162,7 @@ struct Share {
 // `means` has each row's sum of share * change.
 struct ShareChange : Share {
   static constexpr Operand kInputs[] = {
-      {"shares", By::kEdge}, {"changes", By::kEdge}, {"means", By::kRow}};
+      {"shares", By::kEdge}, {"changes", By::kEdge}, {"means", By::kColumn}};
 
   template <typename V>
   static GCNKERN_INLINE Term<V> of(const Site<V>&, V share, V change, V mean) {

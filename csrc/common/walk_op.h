@@ -18,7 +18,13 @@ class WalkOp {
                     Op::kName, " does not fit its operands");
     std::vector<Tensor> tensors;
     tensors.reserve(kTensors + kOutputs);
-    for (size_t at = 0; at < kTensors; ++at) tensors.push_back(to<Tensor>(stack[at]));
+    bool is_absent[kOperandCount<Op>] = {};
+    for (size_t at = 0; at < kTensors; ++at) {
+      const bool is_optional = at >= 4 && operand_of<Op>(at - 4).is_optional;
+      OptionalTensor given = is_optional ? to<OptionalTensor>(stack[at]) : to<Tensor>(stack[at]);
+      if (!given) is_absent[at - 4] = true;
+      tensors.push_back(given ? *std::move(given) : tensors[0]);
+    }
     const bool makes_all = kOutputs == 1 || to<bool>(stack[arguments - 1]);
 
     const Tensor& anchor = tensors[4 + anchor_index()];
@@ -32,11 +38,14 @@ class WalkOp {
     const int32_t* order = args.indices(tensors[3], "order", csr.entries);
     Walk walk{Op::kName, csr, order, {}, setting_of(Op::setting, stack + kTensors)};
     for (size_t at = 0; at < kOperandCount<Op>; ++at) {
-      const auto [name, by, holds] = operand_of<Op>(at);
+      const auto [name, by, holds, is_optional] = operand_of<Op>(at);
       const ScalarType type = type_of(holds, anchor, args);
       rows = by == By::kRow ? csr.rows : by == By::kColumn ? csr.cols : csr.entries;
       if (at > kInputs && !makes_all) {
         tensors.push_back(args.empty({0}, type));
+      } else if (is_absent[at]) {
+        Tensor& zeros = tensors[4 + at] = args.empty({signals.width});
+        walk.operands[at].data = torch::stable::zero_(zeros).mutable_data_ptr();
       } else if (holds == Holds::kNumber) {
         if (at >= kInputs) tensors.push_back(args.empty({rows}, type));
         walk.operands[at].data = const_cast<void*>(args.vector(tensors[4 + at], name, type, rows));
@@ -70,7 +79,7 @@ class WalkOp {
     size_t found = kInputs;
     for (size_t at = 0; at < kInputs; ++at) {
       const Operand input = operand_of<Op>(at);
-      if (input.holds != Holds::kFeatures) continue;
+      if (input.holds != Holds::kFeatures || input.is_optional) continue;
       if (found == kInputs || input.by == By::kColumn) found = at;
     }
     return found;

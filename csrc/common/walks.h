@@ -32,7 +32,10 @@ struct Operand {
   const char* name;
   By by;
   Holds holds = Holds::kFeatures;
+  bool is_optional = false;  // an input of features, which then are zero if it is absent
 };
+
+constexpr Operand optional(const char* name, By by) { return {name, by, Holds::kFeatures, true}; }
 
 template <typename V>
 using Mask = decltype(V{} < V{});
@@ -95,6 +98,7 @@ struct Operation {
   // If not, the vectors in the CPU's widest tile, and in the widest for what that leaves of a row.
   // Four leave registers for a second one in each state, and for those being worked on.
   static constexpr int kWidestVectors = 4, kCutVectors = 4;
+  static constexpr bool kStraddles = false;  // the CPU's own: see `Straddling`
   static constexpr bool kTakesHalves = true;
   static constexpr bool kHasOrder = true;  // without it, no edge is known
   // Takes at most one argument, which follows the tensors in the schema.

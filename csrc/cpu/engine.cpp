@@ -66,7 +66,8 @@ void Engine::walk(Walk walk, const Signals& signals, Workspace&) const {
       gathered.cols += input.by == By::kColumn ? walk.csr.cols : walk.csr.entries;
     }
     sums_signals = op.kOutputs[0].holds != Holds::kFeatures;
-    streams = op.kMapsEdges && !sums_signals && should_stream(walk.csr.entries, signals, *dense);
+    const int64_t rows = op.kMapsEdges ? walk.csr.entries : walk.csr.rows;
+    streams = !sums_signals && should_stream(rows, signals, *dense);
   });
   const auto kernel = selected_kernels().walk;
   const bool prefetch = should_prefetch(gathered, signals);

@@ -55,8 +55,11 @@ class HeadSums {
   GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at) const {
     if (width_ == 1) return write_lanes(terms, at);
     int64_t head = 0;
-    for (; head + 4 <= heads_; head += 4) write<4>(terms, at, head);
-    for (; head < heads_; ++head) write<1>(terms, at, head);
+    if (width_ == Tile::kLanes) {  // so little work for each head that a loop would double it
+      for (; head + 4 <= heads_; head += 4) write<4>(terms, at, head, Tile::kLanes);
+    }
+    for (; head + 4 <= heads_; head += 4) write<4>(terms, at, head, width_);
+    for (; head < heads_; ++head) write<1>(terms, at, head, width_);
   }
 
  private:
@@ -74,18 +77,18 @@ class HeadSums {
   }
 
   template <int kHeads>
-  GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at, int64_t head) const {
+  GCNKERN_INLINE void write(const Terms<Op, Tile>& terms, const Site<Vec>& at, int64_t head,
+                            int64_t width) const {
     Vec lanes[kHeads] = {};
-    int64_t feature = head * width_;
+    int64_t done = 0;
     const auto add = [&](const Tile& tile) GCNKERN_INLINE_LAMBDA {
       GCNKERN_UNROLL
       for (int h = 0; h < kHeads; ++h) {
-        lanes[h] = terms.term(tile, at, feature + h * width_).added_to(lanes[h]);
+        lanes[h] = terms.term(tile, at, (head + h) * width + done).added_to(lanes[h]);
       }
     };
-    const int64_t end = feature + width_;
-    for (; feature + Tile::kLanes <= end; feature += Tile::kLanes) add(whole_);
-    if (feature < end) add(cut_);
+    for (; done + Tile::kLanes <= width; done += Tile::kLanes) add(whole_);
+    if (done < width) add(cut_);
     Acc sums[kHeads];
     sum_each(lanes, sums);
     Acc* const target = address(at) + head;

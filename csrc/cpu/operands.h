@@ -31,7 +31,9 @@ namespace {
 
 // How many entries ahead an untuned operation prefetches. A narrow tile is soon through an entry.
 template <typename Op, typename Tile>
-constexpr int kUntunedAhead = kBy<Op, 0> == By::kEdge && Tile::kCount <= 2 ? 32 : 12;
+constexpr int kUntunedAhead = kBy<Op, 0> != By::kEdge ? 12
+                              : Tile::kCount <= 2     ? 32
+                                                      : 20;
 
 // One operand, from the feature `first` on, which a Site here counts from. Winners move as the bits
 // of accumulators.
@@ -64,6 +66,7 @@ class Access {
 
   GCNKERN_INLINE void prefetch(const Site<Vec>& at) const {
     if (!kIsGathered || kBy<Op, kAt> == By::kRow) return;
+    if (kMayRepeat && rows_.stride == 0) return;
     if constexpr (kSumsHeads<Op>) {
       prefetch_bytes<false>(address(at),
                             row_bytes_ < kMostPrefetched ? row_bytes_ : kMostPrefetched);
@@ -88,6 +91,7 @@ class Access {
  private:
   static constexpr int64_t kMostPrefetched = 16 * kCacheLine;
   static constexpr bool kIsHeld = kBy<Op, kAt> == By::kRow && !kSumsHeads<Op>;
+  static constexpr bool kMayRepeat = kInputCount<Op> > 3;  // one row, as an absent input does
   static constexpr bool kIsGathered = kAt < kInputCount<Op> && !kIsHeld && !kIsNumber;
 
   GCNKERN_INLINE Vec read(const Tile& tile, const Site<Vec>& at, int64_t v) const {
@@ -100,6 +104,13 @@ class Access {
   Vec held_[kIsHeld ? Tile::kCount : 1];
 };
 
+// For calls in which a vector may hold features of several heads, which takes more registers.
+template <typename Op>
+struct Straddling : Op {
+  static constexpr bool kStraddles = true;
+  static constexpr int kWidestVectors = 4, kCutVectors = 2;
+};
+
 // An input that gives each lane the number of its head.
 template <typename Op, size_t kAt, typename Tile>
 class Access<Op, kAt, Tile, true> {
@@ -108,36 +119,37 @@ class Access<Op, kAt, Tile, true> {
   static constexpr int kWordsInLane = sizeof(typename Tile::Acc) / 4;
 
   GCNKERN_INLINE Access(const Walk& walk, int64_t, int64_t first)
-      : rows_(walk.operands[kAt], 0, 0),
-        table_(walk.head_words + first * kWordsInLane),
-        straddles_(walk.heads > 1 && walk.head_width % Tile::kLanes != 0) {}
+      : rows_(walk.operands[kAt], 0, 0), table_(walk.head_words + first * kWordsInLane) {}
 
   GCNKERN_INLINE void enter(const Tile&, const Site<Vec>& at) {
     GCNKERN_UNROLL
     for (int v = 0; v < Tile::kCount; ++v) {
       const int32_t* words = table_ + (at.feature + v * Tile::kLanes) * kWordsInLane;
       first_[v] = *words / kWordsInLane;
+      if (!Op::kStraddles) continue;
       places_[v] = (Words)Simd<float>::load(reinterpret_cast<const float*>(words)) - *words;
     }
   }
 
   GCNKERN_INLINE void prefetch(const Site<Vec>& at) const {
     __builtin_prefetch(address(at, 0));
-    if (straddles_) __builtin_prefetch(address(at, Tile::kCount - 1) + Tile::kLanes - 1);
+    if (Op::kStraddles) __builtin_prefetch(address(at, Tile::kCount - 1) + Tile::kLanes - 1);
   }
 
   GCNKERN_INLINE Vec load(const Tile&, const Site<Vec>& at, int v) const {
-    return straddles_ ? (Vec)pick_words(address(at, v), places_[v]) : *address(at, v) - Vec{};
+    if constexpr (Op::kStraddles) return (Vec)pick_words(address(at, v), places_[v]);
+    return *address(at, v) - Vec{};
   }
 
  private:
   GCNKERN_INLINE auto* address(const Site<Vec>& at, int v) const {
-    return rows_[at.index(kBy<Op, kAt>)] + first_[v];
+    auto* row = rows_[at.index(kBy<Op, kAt>)];
+    asm("" : "+r"(row));  // or else the compiler adds up each vector's address by itself
+    return row + first_[v];
   }
 
   Rows<const typename Tile::Acc> rows_;
   const int32_t* table_;
-  bool straddles_;  // whether a vector may hold features of several heads
   size_t first_[Tile::kCount];
   Words places_[Tile::kCount];
 };

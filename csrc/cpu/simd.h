@@ -66,8 +66,12 @@ GCNKERN_INLINE void sum_each(const Vec (&vectors)[kCount], Acc (&sums)[kCount]) 
 
 #if defined(__AVX2__)
 GCNKERN_INLINE void sum_each(const Floats (&vectors)[4], float (&sums)[4]) {
-  const __m256 all = _mm256_hadd_ps(_mm256_hadd_ps(in_eight(vectors[0]), in_eight(vectors[1])),
-                                    _mm256_hadd_ps(in_eight(vectors[2]), in_eight(vectors[3])));
+  // What hadd computes, which on AMD takes twice as long.
+  const auto pairs = [](__m256 a, __m256 b) __attribute__((always_inline)) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  };
+  const __m256 all = pairs(pairs(in_eight(vectors[0]), in_eight(vectors[1])),
+                           pairs(in_eight(vectors[2]), in_eight(vectors[3])));
   _mm_storeu_ps(sums, _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1));
 }
 #endif

@@ -187,15 +187,16 @@ winner_sddmm = define(
     " -> Tensor",
     lambda *arguments: _fake_sddmm(*arguments[:4], *arguments[5:]),
 )
-_TERMS = "Tensor left, Tensor right, Tensor addend, float slope"
+_TERMS = "Tensor? left, Tensor right, Tensor? addend, float slope"
+_GATES = "Tensor weight, Tensor scale, Tensor left, Tensor? right, Tensor? addend, float slope"
 head_spmm = _walk("head_spmm", "Tensor weight, Tensor x", _fake_sums)
 head_sddmm = _walk("head_sddmm", "Tensor left, Tensor right, int heads", _fake_heads)
 feature_spmm = _walk("feature_spmm", "Tensor weight, Tensor x", _fake_sums)
 feature_sddmm = _walk("feature_sddmm", "Tensor left, Tensor right", _fake_map)
 leaky_spmm = _walk("leaky_spmm", f"Tensor weight, {_TERMS}", _fake_sums)
 leaky_sddmm = _walk("leaky_sddmm", f"Tensor scale, {_TERMS}, int heads", _fake_heads)
-gated_spmm = _walk("gated_spmm", f"Tensor weight, Tensor scale, {_TERMS}", _fake_sums)
-gated_sddmm = _walk("gated_sddmm", f"Tensor weight, Tensor scale, {_TERMS}", _fake_map)
+gated_spmm = _walk("gated_spmm", _GATES, _fake_sums)
+gated_sddmm = _walk("gated_sddmm", _GATES, _fake_map)
 softmax_sums = _walk(
     "softmax_sums",
     "Tensor scores, bool makes_both",

@@ -2,8 +2,7 @@
 
 Tensors with a row for each edge are in the edge list's order. Head h owns the h-th run of
 features / heads. Features and an `addend` share one dtype, and scores have its accumulation dtype.
-With an addend, or for additive scores, features have no leading dimensions. Only `reduce_heads`
-and `dots` take a shard.
+With an addend, features have no leading dimensions. Only `reduce_heads` and `dots` take a shard.
 """
 
 from typing import Any
@@ -22,39 +21,16 @@ from gcnkern._ops.pattern import Pattern
 def summed_messages(
     pattern: Pattern, x: Tensor, weight: Tensor | None, addend: Tensor | None, relu: bool
 ) -> Tensor:
-    """Each row's sum of weight * (x[column] + addend), perhaps with a ReLU round the brackets."""
+    """Each row's sum of weight * (x[column] + addend). A ReLU may go round that addition."""
     wide = accumulation_dtype(x.dtype)
     if weight is None:
         weight = x.new_ones(1, dtype=wide).expand(pattern.by_row.order.shape[0], 1)
     if addend is not None:
-        return leaky.spmm(pattern, weight.to(wide), None, x, addend, 0.0 if relu else 1.0)
-    x = x.relu() if relu else x
+        settings = 0.0 if relu else 1.0, weight.shape[1], "scale"
+        return leaky.derivative(pattern, x, None, addend, weight.to(wide), None, *settings)
     if weight.shape[1:] == x.shape[1:] and weight.dtype is x.dtype:
         return heads.spmm(pattern, x, weight, None)
     return heads.spmm(pattern, x, weight.to(wide), weight.shape[1])
-
-
-def head_dots(
-    pattern: Pattern, left: Tensor, right: Tensor, addend: Tensor | None, count: int
-) -> Tensor:
-    """[edges, count]: left[row] . (right[column] + addend)."""
-    if addend is None:
-        return heads.sddmm(pattern, left, right, count)
-    return leaky.sddmm(pattern, left, None, right, addend, 1.0, count)
-
-
-def additive_scores(
-    pattern: Pattern,
-    left: Tensor,
-    right: Tensor,
-    addend: Tensor | None,
-    vector: Tensor,
-    slope: float,
-    count: int,
-) -> Tensor:
-    """[edges, count]: vector . leaky_relu(left[row] + right[column] + addend)."""
-    scale = vector.to(left.dtype).expand_as(left)
-    return leaky.sddmm(pattern, scale, left, right, addend, float(slope), count)
 
 
 def reduce_heads(pattern: Pattern, weight: Tensor, x: Tensor, reduce: str) -> Tensor:
@@ -76,7 +52,7 @@ def dots(pattern: Pattern, left: Tensor, right: Tensor, count: int | None) -> Te
     if count is None:
         return products.sddmm(pattern, left, right)
     if not pattern.is_shard:
-        return head_dots(pattern, left, right, None, count)
+        return heads.sddmm(pattern, left, right, count)
     pairs = zip(_each_head(left, count), _each_head(right, count), strict=True)
     return torch.stack([products.sddmm(pattern, *pair) for pair in pairs], 1)
 
@@ -94,7 +70,7 @@ def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
 
 def _softmax_kernel(pattern: Pattern, scores: Tensor) -> Any:
     sums = kernels.softmax_sums(*pattern.by_row, scores, True)
-    return kernels.softmax_shares(*pattern.by_row, scores, *sums)
+    return kernels.softmax_shares(*pattern.by_column, scores, *sums)
 
 
 # Its Jacobian is symmetric.
@@ -111,7 +87,7 @@ _softmax = Operation(
 def _change_kernel(pattern: Pattern, shares: Tensor, change: Tensor) -> Any:
     offsets, _, plan, order = pattern.by_row
     means = kernels.feature_spmm(offsets, order, plan, order, shares, change)  # edges as columns
-    return kernels.softmax_changes(*pattern.by_row, shares, change, means)
+    return kernels.softmax_changes(*pattern.by_column, shares, change, means)
 
 
 def _change_from_products(pattern: Pattern, shares: Tensor, change: Tensor) -> Tensor:

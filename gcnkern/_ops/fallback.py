@@ -119,30 +119,20 @@ def head_sddmm(pattern: Pattern, left: Tensor, right: Tensor, heads: int | None)
     return products.to(left.dtype) if heads is None else in_heads(products, heads).sum(-1)
 
 
-def _leaked(pattern: Pattern, value: Tensor | None, *terms: Any) -> Tensor:
-    """`value`, or else the sum of the terms, times the slope where that sum is not positive."""
-    *ends, addend, slope = terms
-    pairs = zip(ends, pattern.edges(), strict=True)
-    gate: Any = sum(_rows_at(end, index) for end, index in pairs if end is not None)
+def leaky(pattern: Pattern, *operands: Any) -> Tensor:
+    right, left, addend, weight, scale, slope, heads, by = operands
+    rows, columns = pattern.edges()
+    gate = _rows_at(right, columns)
+    gate = gate if left is None else gate + _rows_at(left, rows)
     gate = gate if addend is None else gate + addend
-    value = gate if value is None else value
-    return torch.where(gate <= 0, value * slope if slope else 0, value)
-
-
-def leaky_spmm(pattern: Pattern, weight: Tensor, left: Any, right: Tensor, *rest: Any) -> Tensor:
-    messages = _weighted(_leaked(pattern, None, left, right, *rest), weight)
-    return _row_sums(pattern, pattern.edges()[0], messages).to(right.dtype)
-
-
-def leaky_sddmm(pattern: Pattern, scale: Tensor, *rest: Any) -> Tensor:
-    products = _rows_at(scale, pattern.edges()[0]) * _leaked(pattern, None, *rest[:-1])
-    return in_heads(products, rest[-1]).sum(-1)
-
-
-def gated(pattern: Pattern, weight: Tensor, scale: Tensor, *rest: Any) -> Tensor:
-    (rows, columns), (*terms, by_addend) = pattern.edges(), rest
-    messages = _weighted(_leaked(pattern, _rows_at(scale, columns), *terms), weight)
-    return (messages if by_addend else _row_sums(pattern, rows, messages)).to(scale.dtype)
+    scale = scale if by == "scale" else _rows_at(scale.expand(pattern.shape[0], -1), rows)
+    value = gate if by in ("weight", "scale") else scale
+    leaked = torch.where(gate <= 0, value * slope if slope else 0, value)
+    if by == "weight":
+        return in_heads(scale * leaked, heads).sum(-1)
+    terms, side = _weighted(leaked, weight), (pattern, rows)
+    side = (pattern.t(), columns) if by == "right" else side
+    return (terms if by == "addend" else _row_sums(*side, terms)).to(right.dtype)
 
 
 def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
 """Messages and scores with a sum under a leaky ReLU, which a slope of 1 leaves out.
 
-Each operation is the derivative of one sum over edges and features by one of its operands:
+They and their gradients are the derivatives of one sum over edges and features:
 
     weight[edge, head] * scale[row] * leaky_relu(left[row] + right[column] + addend[edge])
 
-Nothing has leading dimensions, and an absent term is zero. The fallback gives higher derivatives.
+`by` names the operand to differentiate by, which may be None if it is the weight or the scale. An
+absent term is zero. With a `left`, the scale is one row for all. Nothing has leading dimensions.
 """
 
 from typing import Any
@@ -12,78 +13,47 @@ from typing import Any
 from torch import Tensor
 
 from gcnkern._backend import kernels
-from gcnkern._ops import fallback, heads
-from gcnkern._ops.define import Operation, shape_of
+from gcnkern._ops import fallback
+from gcnkern._ops.define import Operation
+from gcnkern._ops.heads import streams_by_column
 from gcnkern._ops.pattern import Pattern
 
-_TERMS = "Tensor? left, Tensor? right, Tensor? addend, float slope"
-_GATES = "left right addend"
-
-
-def _filled(pattern: Pattern, *terms: Tensor | None) -> list[Tensor]:
-    like = next(term for term in terms if term is not None)
-    zeros, counts = like.new_zeros(like.shape[1]), (*pattern.shape, pattern.by_row.order.shape[0])
-    pairs = zip(terms, counts, strict=True)
-    return [zeros.expand(count, -1) if term is None else term for term, count in pairs]
-
-
-def _to_terms(weight: Tensor, scale: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
-    pattern, _, left, right, addend, slope = call[:6]
-    transposed, found = (pattern.t(), weight, scale, right, left, addend, slope), {}
-    if "left" in wanted:
-        ones = scale.new_ones(scale.shape[1]).expand(pattern.shape[1], -1)
-        found["left"] = scale * _gated(pattern, weight, ones, left, right, addend, slope, False)
-    if "right" in wanted and slope == 1:
-        found["right"] = heads.spmm(pattern.t(), scale, weight, weight.shape[1])
-    elif "right" in wanted:
-        found["right"] = _gated(*transposed, False)
-    return found | {"addend": "addend" in wanted and _gated(*transposed, True)}
-
-
-def _spmm_backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
-    found = _to_terms(call.weight, grad, call, wanted)
-    count = shape_of(call.weight)[1]
-    return found | {"weight": "weight" in wanted and sddmm(call.pattern, grad, *call[2:6], count)}
-
-
-# By the scale.
-spmm: Operation = Operation(
-    f"leaky_spmm(Pattern, Tensor weight, {_TERMS}) -> Tensor",
-    kernel=lambda pattern, weight, left, right, addend, slope: kernels.leaky_spmm(
-        *pattern.by_row, weight, *_filled(pattern, left, right, addend), slope
-    ),
-    fallback=fallback.leaky_spmm,
-    backward=_spmm_backward,
-    needs={"weight": _GATES, **dict.fromkeys(_GATES.split(), f"weight {_GATES}")},
+_OPERANDS = "right left addend weight scale"
+_SCHEMA = (
+    "(Pattern, Tensor right, Tensor? left, Tensor? addend, Tensor? weight, Tensor? scale,"
+    " float slope, int heads, str by) -> Tensor"
 )
 
 
-def _sddmm_backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
-    to_scale = "scale" in wanted and spmm(call.pattern, grad, *call[2:6])
-    return {"scale": to_scale, **_to_terms(grad, call.scale, call, wanted)}
+def _kernel(pattern: Pattern, *operands: Any) -> Any:
+    right, left, addend, weight, scale, slope, heads, by = operands
+    if by == "scale":
+        return kernels.leaky_spmm(*pattern.by_row, weight, left, right, addend, slope)
+    is_free = by == "weight" and left is not None  # both sides give the same bits
+    if by in ("right", "addend") or (is_free and streams_by_column(pattern)):
+        pattern, left, right = pattern.t(), right, left
+    if by == "weight":
+        scale = scale.expand(pattern.shape[0], -1)
+        return kernels.leaky_sddmm(*pattern.by_row, scale, left, right, addend, slope, heads)
+    scale = scale.expand(pattern.shape[1], -1)
+    if slope == 1 and by != "addend":
+        return kernels.head_spmm(*pattern.by_row, weight, scale)
+    walk = kernels.gated_sddmm if by == "addend" else kernels.gated_spmm
+    return walk(*pattern.by_row, weight, scale, left, right, addend, slope)
 
 
-# By the weight.
-sddmm: Operation = Operation(
-    f"leaky_sddmm(Pattern, Tensor scale, {_TERMS}, int heads) -> Tensor",
-    kernel=lambda pattern, scale, left, right, addend, *settings: kernels.leaky_sddmm(
-        *pattern.by_row, scale, *_filled(pattern, left, right, addend), *settings
-    ),
-    fallback=fallback.leaky_sddmm,
-    backward=_sddmm_backward,
-    needs={"scale": _GATES, **dict.fromkeys(_GATES.split(), f"scale {_GATES}")},
+def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
+    """The sum is linear in the weight and in the scale, whose place the gradient takes."""
+    operands = call._replace(**{call.by: grad})[:8]
+    return {by: _gradient(*operands, by) for by in wanted}
+
+
+# By the weight or the scale.
+derivative = Operation(
+    f"leaky{_SCHEMA}",
+    kernel=_kernel,
+    fallback=fallback.leaky,
+    backward=_backward,
+    needs=dict.fromkeys(_OPERANDS.split(), _OPERANDS),
 )
-
-
-def _gated_kernel(pattern: Pattern, weight: Tensor, scale: Tensor, *rest: Any) -> Any:
-    *terms, slope, by_addend = rest
-    native = kernels.gated_sddmm if by_addend else kernels.gated_spmm
-    return native(*pattern.by_row, weight, scale, *_filled(pattern, *terms), slope)
-
-
-# By `left` or the addend, where the scale is by column.
-_gated = Operation(
-    f"gated(Pattern, Tensor weight, Tensor scale, {_TERMS}, bool by_addend) -> Tensor",
-    kernel=_gated_kernel,
-    fallback=fallback.gated,
-)
+_gradient = Operation(f"leaky_gradient{_SCHEMA}", kernel=_kernel, fallback=fallback.leaky)

@@ -1,10 +1,10 @@
 """The formulas on gathered features that the kernels compute, and how each step changes one.
 
-A function returns None where its result would be no such formula.
+A function returns None where its result would be no such formula. Nobody may edit the tensors
+that it is given.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +12,8 @@ from torch import Tensor
 from torch.nn.functional import leaky_relu
 
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._ops import attention, fallback
+from gcnkern._ops import attention, fallback, leaky
 from gcnkern.pyg import _operators
-
-# Gives a tensor that nobody can edit before the sum or its backward.
-Keep = Callable[[Tensor], Tensor]
 
 
 class Gather(NamedTuple):
@@ -63,17 +60,12 @@ class Form(NamedTuple):
         return len(self.terms) == 1 and self.addend is None and self.partner is None
 
 
-def gathered(source: Tensor, ends: Tensor, dim: int, edges: Any) -> Form:
-    shape = *source.shape[:dim], ends.shape[0], *source.shape[dim + 1 :]
-    return Form(edges, dim, shape, source.dtype, (Gather(source, ends),))
-
-
-def plus(form: Form, other: Any, keep: Keep) -> Form | None:
+def plus(form: Form, other: Any) -> Form | None:
     if form.dim or not form.is_sum or getattr(other, "shape", None) != form.shape:
         return None
     terms, dtype = form.terms, torch.promote_types(form.dtype, other.dtype)
     if not isinstance(other, Form):
-        addend: Any = keep(other).reshape(form.shape[0], -1).to(dtype)
+        addend: Any = other.reshape(form.shape[0], -1).to(dtype)
     elif other.dim == 0 and other.is_sum and len(terms) == len(other.terms) == 1:
         terms, addend = terms + other.terms, other.addend
     else:
@@ -93,38 +85,32 @@ def activated(form: Form, slope: float) -> Form | None:
     return form._replace(terms=(Gather(source, ends),))
 
 
-def times(form: Form, factor: Any, keep: Keep, divides: bool = False) -> Form | None:
+def times(form: Form, factor: Any, divides: bool = False) -> Form | None:
     if isinstance(factor, Form):
         return None if divides else _product(form, factor)
     if not isinstance(factor, Tensor):
-        wide = accumulation_dtype(form.dtype)
-        factor, keep = form.terms[0].source.new_full((), factor, dtype=wide), lambda own: own
+        factor = form.terms[0].source.new_full((), factor, dtype=accumulation_dtype(form.dtype))
     # Broadcasting aligns the last axes, and a tensor without any promotes as a number does.
     shape = (1,) * (len(form.shape) - factor.dim()) + factor.shape
     dtype = torch.promote_types(form.dtype, factor.dtype) if factor.dim() else form.dtype
-    if len(shape) > len(form.shape) or any(map(_differ, shape, form.shape)):
+    sizes = zip(shape, form.shape, strict=False)
+    if len(shape) > len(form.shape) or any(size not in (1, wanted) for size, wanted in sizes):
         return None
     rows = shape[form.dim]
     heads = factor.numel() // rows
-
-    def numbers(dtype: torch.dtype) -> Tensor:
-        return keep(factor).to(dtype).reciprocal() if divides else keep(factor).to(dtype)
-
     if heads > 1 and form.dim:
         return None
-    if heads > 1 and rows == 1:
-        vector = numbers(dtype).expand(1, *form.shape[1:]).reshape(-1)
+    is_vector = heads > 1 and rows == 1
+    stays_narrow = heads == form.width > 1 and not divides  # a wider copy would be large
+    factor = factor.to(dtype if is_vector or stays_narrow else accumulation_dtype(dtype))
+    factor = factor.reciprocal() if divides else factor
+    if is_vector:
+        vector = factor.expand(1, *form.shape[1:]).reshape(-1)
         return _times_vector(form._replace(dtype=dtype), vector)
     last = max(axis for axis, size in enumerate(shape) if size > 1) if heads > 1 else 0
     if shape[1:last] != form.shape[1:last]:  # the features of a head would not be one run
         return None
-    stays_narrow = heads == form.width > 1 and not divides  # a wider copy would be large
-    weight = numbers(dtype if stays_narrow else accumulation_dtype(dtype)).reshape(rows, heads)
-    return form._replace(dtype=dtype, weight=_joined(form.weight, weight))
-
-
-def _differ(size: int, wanted: int) -> bool:
-    return size not in (1, wanted)
+    return form._replace(dtype=dtype, weight=_joined(form.weight, factor.reshape(rows, heads)))
 
 
 def _times_vector(form: Form, vector: Tensor) -> Form | None:
@@ -173,12 +159,13 @@ def scores(form: Form, heads: int) -> Any:
     shape = left.source.shape[0], right.source.shape[0]
     pattern = _operators.pattern_of(form.edges, (right.ends, left.ends), shape)
     addend = None if form.addend is None else form.addend.to(dtype)
-    operands = pattern, left.rows(dtype), right.rows(dtype), addend
-    if form.partner is not None:
-        return _joined(attention.head_dots(*operands, heads), weight)
-    vector = right.source.new_ones(form.width) if form.vector is None else form.vector
-    slope = 1.0 if form.slope is None else form.slope
-    return _joined(attention.additive_scores(*operands, vector.to(dtype), slope, heads), weight)
+    first, second = left.rows(dtype), right.rows(dtype)
+    if form.partner is not None and addend is None:
+        return _joined(attention.dots(pattern, first, second, heads), weight)
+    vector = first.new_ones(form.width) if form.vector is None else form.vector.to(dtype)
+    scale, term = (vector.unsqueeze(0), first) if form.partner is None else (first, None)
+    settings = 1.0 if form.slope is None else float(form.slope), heads, "weight"
+    return _joined(leaky.derivative(pattern, second, term, addend, None, scale, *settings), weight)
 
 
 def is_reducible(form: Form, reduction: str) -> bool:

@@ -24,6 +24,7 @@ from gcnkern._backend.torch_internals import (
     is_any_autocast_enabled,
     is_below_autograd,
     is_under_compile,
+    pytree,
     saved_tensors_hooks,
     tensor_without_data,
     without_tensor_subclasses,
@@ -31,7 +32,7 @@ from gcnkern._backend.torch_internals import (
 from gcnkern._checks import FLOAT_DTYPES, PLAIN_TENSORS
 from gcnkern.pyg import _forms, _internals
 from gcnkern.pyg._call import ON_KERNELS, note
-from gcnkern.pyg._forms import Form
+from gcnkern.pyg._forms import Form, Gather
 
 _PROPERTIES = "shape ndim dtype device layout is_cpu is_cuda is_sparse requires_grad"
 _METHODS = "size dim ndimension numel is_floating_point __len__"
@@ -103,20 +104,22 @@ class LazyMessages(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _QUESTIONS and not args[0].recipe.is_made:
-            return _on_stand_in(func, args, kwargs)
-        func = _unpatched(func, sys._getframe(1).f_back)
-        if func in _RULES and args and (out := _by_rule(func, args, kwargs or {})) is not None:
-            return out
-        left_lazy: list[Tensor] = []
-        args, kwargs = _replaced((args, kwargs), lambda lazy: _real_or_noted(lazy, left_lazy))
-        return _on_stand_in(func, args, kwargs) if left_lazy else func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func not in _QUESTIONS or args[0].recipe.is_made:
+            func = _unpatched(func, sys._getframe(1).f_back)
+            if func in _RULES and args and (out := _by_rule(func, args, kwargs)) is not None:
+                return out
+            args, kwargs = pytree.tree_map_only(cls, as_real, (args, kwargs))
+            if cls not in map(type, pytree.tree_leaves((args, kwargs))):
+                return func(*args, **kwargs)
+        with without_tensor_subclasses():
+            return func(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, as by a TorchScript function."""
-        args, kwargs = _replaced((args, kwargs), _data_of)
-        return func(*args, **kwargs or {})
+        args, kwargs = pytree.tree_map_only(cls, _data_of, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _unpatched(func: Any, caller: Any) -> Any:
@@ -140,8 +143,9 @@ def _saving(hooks: Any) -> Any:
 def gather(source: Tensor, ends: Tensor, dim: int, edges: Any, is_confined: bool = False) -> Any:
     """Unless they are copies, for code that can neither edit its tensors nor keep the result."""
     dim %= source.dim()
-    form, step = _forms.gathered(source, ends, dim, edges), partial(_internals.real_gather, dim)
-    return _stand_in(Recipe(form, is_confined, step, source, ends))
+    shape = *source.shape[:dim], ends.shape[0], *source.shape[dim + 1 :]
+    form = Form(edges, dim, shape, source.dtype, (Gather(source, ends),))
+    return _stand_in(Recipe(form, is_confined, partial(_internals.real_gather, dim), source, ends))
 
 
 def confine(method: Any, args: Any, kwargs: dict[str, Any], may_stay_lazy: bool) -> Any:
@@ -162,8 +166,7 @@ def confine(method: Any, args: Any, kwargs: dict[str, Any], may_stay_lazy: bool)
     }
     roots = [lazy.recipe for lazy in confined.values()]
     out = method(*args, **kwargs | {name: confined.pop(name) for name in given})
-    if type(out) is LazyMessages and not may_stay_lazy:
-        out = as_real(out)
+    out = out if may_stay_lazy else as_real(out)
     recipe = out.recipe if type(out) is LazyMessages and not out.recipe.is_made else None
     if recipe is not None:  # let go of it, to see whether anyone else holds on
         out = weakref.ref(out)
@@ -178,8 +181,8 @@ def confine(method: Any, args: Any, kwargs: dict[str, Any], may_stay_lazy: bool)
     return _unlinked(recipe) if recipe is not None and out is None else out
 
 
-def as_real(lazy: LazyMessages) -> Tensor:
-    if type(lazy) is not LazyMessages:  # it was given twice, and has been exchanged
+def as_real(lazy: Any) -> Any:
+    if type(lazy) is not LazyMessages:
         return lazy
     recipe = lazy.recipe
     recipe.make()
@@ -187,39 +190,18 @@ def as_real(lazy: LazyMessages) -> Tensor:
         return lazy
     # The object itself becomes the real tensor, unless C++ holds on to either.
     if not exchange(lazy, recipe.real):
-        return recipe.real  # type: ignore[no-any-return]
+        return recipe.real
     recipe.real = None
     return lazy
 
 
-def _real_or_noted(lazy: LazyMessages, left_lazy: list[Tensor]) -> Tensor:
-    real = as_real(lazy)
-    if type(real) is LazyMessages:
-        left_lazy.append(real)
-    return real
-
-
-def _data_of(lazy: LazyMessages) -> Tensor:
+def _data_of(lazy: LazyMessages) -> Any:
     lazy.recipe.make()
-    return lazy.recipe.real  # type: ignore[no-any-return]
-
-
-def _replaced(value: Any, replace: Callable[[LazyMessages], Tensor]) -> Any:
-    """torch's tree_map would keep the messages alive in a reference cycle."""
-    if type(value) is LazyMessages:
-        return replace(value)
-    if isinstance(value, dict):
-        return {name: _replaced(item, replace) for name, item in value.items()}
-    if isinstance(value, (tuple, list)) and type(value) is not torch.Size:
-        items = [_replaced(item, replace) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
+    return lazy.recipe.real
 
 
 def _by_rule(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    values = [*args, *kwargs.values()]
-    values += [item for value in values if type(value) in (list, tuple) for item in value]
-    tensors = [value for value in values if isinstance(value, Tensor)]
+    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     forms = [one.recipe.form for one in tensors if type(one) is LazyMessages]
     suits = forms and all(_suits(one, forms[0].device) for one in tensors)
     return _RULES[func](func, *args, **kwargs) if suits else None
@@ -244,21 +226,18 @@ def _binary(change: Any, func: Any, left: Any = None, right: Any = None, **optio
         return None
     recipe, other = (left.recipe, right) if is_left else (right.recipe, left)
     if type(other) in (int, float):
-        return _unary(change(recipe.form, other, None), func, left, other)
-    if not isinstance(other, Tensor):
-        return None
-    operands: list[Any] = [recipe, other.recipe if type(other) is LazyMessages else other]
-
-    def keep(tensor: Tensor) -> Tensor:
+        return _unary(change(recipe.form, other), func, left, other)
+    if type(other) is LazyMessages:
+        other, form = other.recipe, change(recipe.form, other.recipe.form)
+    elif isinstance(other, Tensor):
         # Its owner may edit it, unless no code runs before the sum and PyG would save it too.
         is_saved = not torch.is_grad_enabled() or recipe.form.terms[0].source.requires_grad
-        if recipe.is_confined or change is not _forms.times or not is_saved:
-            operands[1] = tensor.clone()
-        return operands[1]  # type: ignore[no-any-return]
-
-    form = change(recipe.form, other.recipe.form if type(other) is LazyMessages else other, keep)
-    ordered = operands if is_left else operands[::-1]
-    return form and _stand_in(Recipe(form, recipe.is_confined, func, *ordered))
+        is_safe = is_saved and change is _forms.times and not recipe.is_confined
+        form = change(recipe.form, other := other if is_safe else other.clone())
+    else:
+        return None
+    operands = (recipe, other) if is_left else (other, recipe)
+    return form and _stand_in(Recipe(form, recipe.is_confined, func, *operands))
 
 
 def _unary(form: Form | None, func: Any, lazy: Any, *args: Any, **kwargs: Any) -> Any:
@@ -394,8 +373,3 @@ class _Linked(torch.autograd.Function):
         learning = [one for one in tensors if one.requires_grad]
         found = iter(torch.autograd.grad(out, learning, grad, create_graph=torch.is_grad_enabled()))
         return None, None, *[next(found) if one.requires_grad else None for one in tensors]
-
-
-def _on_stand_in(func: Any, args: Any, kwargs: Any) -> Any:
-    with without_tensor_subclasses():
-        return func(*args, **kwargs or {})

@@ -51,9 +51,13 @@ def pattern_of(edges: Any, ends: Any, shape: Shape) -> Pattern:
 def groups_of(index: Tensor, count: int) -> Pattern:
     """Whose rows are the entries that have the same index."""
     owners, stamp = (*(owners_of(index) or [index]), groups_of), (count, devices.stream_of(index))
-    arguments = (index, index), (count, count), "index", False
-    side = _cache.recall(owners, stamp, [index], prepare, *arguments).by_row
-    return Pattern(side, side)  # it is its own transpose
+    return _cache.recall(owners, stamp, [index], _groups, index, count)
+
+
+def _groups(index: Tensor, count: int) -> Pattern:
+    """Each column is a run of the list, so a walk of the transpose takes the entries in turn."""
+    runs = torch.arange(index.shape[0], dtype=index.dtype, device=index.device) >> 6
+    return prepare((runs, index), (count, (index.shape[0] + 63) >> 6), "index")
 
 
 def _sorted_list(edges: Tensor, reverse: bool, shape: Shape) -> tuple[Any, bool]:

@@ -10,6 +10,7 @@ from attention_cases import (
     HEADS,
     ROWS,
     Edges,
+    additive_scores,
     assert_agree,
     by_head,
     check_edge_features,
@@ -25,7 +26,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gcnkern
 from gcnkern import Graph
+from gcnkern._graph.graph import matrix_of
 from gcnkern._ops import attention
+from gcnkern._ops.heads import streams_by_column
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 
@@ -78,7 +81,7 @@ def test_absent_operands(backend):
         torch.float32,
     )
     assert_agree(
-        lambda a, b, v: attention.additive_scores(pattern, a, b, None, v, 0.5, 5),
+        lambda a, b, v: additive_scores(pattern, a, b, None, v, 0.5, 5),
         lambda a, b, v: by_head(leaky_relu(a[rows] + b[columns], 0.5) * v, 5),
         (integers(ROWS, 40), integers(COLUMNS, 40), integers(40)),
         backend,
@@ -194,7 +197,7 @@ def test_a_normalisers_loops_take_part(device):
 
 
 def attended(edges, left, right, vector):
-    scores = attention.additive_scores(edges.pattern, left, right, None, vector, 0.2, 4)
+    scores = additive_scores(edges.pattern, left, right, None, vector, 0.2, 4)
     scores = scores + gcnkern.sddmm(edges.graph, left, right, heads=4)
     return gcnkern.spmm(edges.graph, right, edge_weight=gcnkern.edge_softmax(edges.graph, scores))
 
@@ -208,6 +211,31 @@ def test_any_number_of_threads_gives_the_same_bits(set_threads):
         results.append(outcome(layer, inputs, torch.Tensor.detach, "cpu", torch.float32))
     for result in results[1:]:
         assert all(map(torch.equal, result, results[0]))
+
+
+def test_both_sides_of_the_pattern_give_the_same_scores():
+    """A long list that is sorted by sender is walked by column, and a shuffled one by row."""
+    senders, receivers = torch.randint(500, (2, 2**15))
+    edges, shuffle = torch.stack([senders.sort().values, receivers]), torch.randperm(2**15)
+    (left, right), vector, found = torch.randn(2, 500, 44), torch.randn(44), []
+    for listed, is_by_column in (edges, True), (edges[:, shuffle], False):
+        pattern = matrix_of(Graph.from_edge_index(listed, None, 500)).pattern
+        assert streams_by_column(pattern) is is_by_column
+        dots = attention.dots(pattern, left, right, 4)
+        sums = additive_scores(pattern, left, right, None, vector, 0.2, 4)
+        found.append(torch.cat([dots, sums], 1))
+    assert torch.equal(found[0][shuffle], found[1])
+
+
+def test_outputs_that_bypass_the_cache():
+    nodes, width = 2**14, 256
+    edges = torch.stack([torch.randperm(nodes), torch.arange(nodes)])
+    x, weight = torch.randn(nodes, width), torch.rand(nodes, 4)
+    graph = Graph.from_edge_index(edges)
+    assert torch.equal(
+        gcnkern.spmm(graph, x, edge_weight=weight), x[edges[0]] * spread(weight, width)
+    )
+    assert torch.equal(gcnkern.spmm(graph, x, reduce="max"), x[edges[0]])
 
 
 class LargestResult(TorchDispatchMode):

@@ -22,6 +22,7 @@ from torch_geometric.utils import softmax
 
 from gcnkern import _cache
 from gcnkern._ops import attention
+from gcnkern._ops import leaky as leaky_sums
 from gcnkern.pyg import accelerate, report
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(torch.jit|[Ss]parse)")
@@ -62,10 +63,11 @@ def graph(device):
 def blocks(monkeypatch):
     """The names of the blocks that were called."""
     called = set()
-    for name in ("summed_messages", "head_dots", "additive_scores", "edge_softmax"):
-        block = getattr(attention, name)
+    names = dict.fromkeys(["summed_messages", "dots", "edge_softmax"], attention)
+    for name, home in (names | {"derivative": leaky_sums}).items():
+        block = getattr(home, name)
         spy = lambda *args, name=name, block=block: (called.add(name), block(*args))[1]  # noqa: E731
-        monkeypatch.setattr(attention, name, spy)
+        monkeypatch.setattr(home, name, spy)
     return called
 
 
@@ -85,7 +87,7 @@ def test_pygs_attention(graph, blocks, name, options):
     inputs = graph if "edge_dim" in options else (x, edges)
     layer = compare(build(name, x, **options), lambda conv: with_weights(conv, *inputs), [x, e])
     assert verdicts(layer) == ["yes"], report(layer)
-    scores = "head_dots" if name == "TransformerConv" else "additive_scores"
+    scores = "dots" if name == "TransformerConv" and "edge_dim" not in options else "derivative"
     assert blocks >= {scores, "edge_softmax"}
     assert "summed_messages" in blocks or options.get("heads") == 1
 
@@ -139,7 +141,7 @@ def test_a_graph_without_loops_is_copied_and_not_masked(device):
 @pytest.mark.parametrize("options", [{}, {"edge_dim": WIDTH}, {"aggr": "mean"}], ids=str)
 def test_gine_conv(graph, blocks, options):
     layer = compare(build("GINEConv", graph[0], **options), lambda conv: conv(*graph), graph[::2])
-    assert verdicts(layer) == ["yes"] and blocks == {"summed_messages"}
+    assert verdicts(layer) == ["yes"] and blocks == {"summed_messages", "derivative"}
 
 
 @on_any_size
