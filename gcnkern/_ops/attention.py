@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend import kernels
-from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.kernels import accumulation_dtype, cast
 from gcnkern._ops import fallback, heads, leaky, products, reductions
 from gcnkern._ops.define import Operation
 from gcnkern._ops.operator import Operator
@@ -27,10 +27,10 @@ def summed_messages(
         weight = x.new_ones(1, dtype=wide).expand(pattern.by_row.order.shape[0], 1)
     if addend is not None:
         settings = 0.0 if relu else 1.0, weight.shape[1], "scale"
-        return leaky.derivative(pattern, x, None, addend, weight.to(wide), None, *settings)
+        return leaky.derivative(pattern, x, None, addend, cast(weight, wide), None, *settings)
     if weight.shape[1:] == x.shape[1:] and weight.dtype is x.dtype:
         return heads.spmm(pattern, x, weight, None)
-    return heads.spmm(pattern, x, weight.to(wide), weight.shape[1])
+    return heads.spmm(pattern, x, cast(weight, wide), weight.shape[1])
 
 
 def reduce_heads(pattern: Pattern, weight: Tensor, x: Tensor, reduce: str) -> Tensor:
@@ -65,7 +65,7 @@ def edge_softmax(pattern: Pattern, scores: Tensor) -> Tensor:
     """Over each row's edges, for [edges] or [edges, heads] scores, in their own dtype."""
     if scores.dim() == 1:
         return edge_softmax(pattern, scores.unsqueeze(1)).squeeze(1)
-    return _softmax(pattern, scores.to(accumulation_dtype(scores.dtype))).to(scores.dtype)
+    return cast(_softmax(pattern, cast(scores, accumulation_dtype(scores.dtype))), scores.dtype)
 
 
 def _softmax_kernel(pattern: Pattern, scores: Tensor) -> Any:

@@ -45,7 +45,7 @@ def _kernel(pattern: Pattern, *operands: Any) -> Any:
 def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
     """The sum is linear in the weight and in the scale, whose place the gradient takes."""
     operands = call._replace(**{call.by: grad})[:8]
-    return {by: _gradient(*operands, by) for by in wanted}
+    return {by: _gradient(*operands, by) for by in sorted(wanted)}
 
 
 # By the weight or the scale.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import leaky_relu
 
-from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.kernels import accumulation_dtype, cast
 from gcnkern._ops import attention, fallback, leaky
 from gcnkern.pyg import _operators
 
@@ -21,7 +21,7 @@ class Gather(NamedTuple):
     ends: Tensor  # one node for each edge
 
     def rows(self, dtype: torch.dtype) -> Tensor:
-        return self.source.reshape(self.source.shape[0], -1).to(dtype)
+        return cast(self.source.reshape(self.source.shape[0], -1), dtype)
 
 
 class Form(NamedTuple):
@@ -65,7 +65,7 @@ def plus(form: Form, other: Any) -> Form | None:
         return None
     terms, dtype = form.terms, torch.promote_types(form.dtype, other.dtype)
     if not isinstance(other, Form):
-        addend: Any = other.reshape(form.shape[0], -1).to(dtype)
+        addend: Any = cast(other.reshape(form.shape[0], -1), dtype)
     elif other.dim == 0 and other.is_sum and len(terms) == len(other.terms) == 1:
         terms, addend = terms + other.terms, other.addend
     else:
@@ -102,7 +102,7 @@ def times(form: Form, factor: Any, divides: bool = False) -> Form | None:
         return None
     is_vector = heads > 1 and rows == 1
     stays_narrow = heads == form.width > 1 and not divides  # a wider copy would be large
-    factor = factor.to(dtype if is_vector or stays_narrow else accumulation_dtype(dtype))
+    factor = cast(factor, dtype if is_vector or stays_narrow else accumulation_dtype(dtype))
     factor = factor.reciprocal() if divides else factor
     if is_vector:
         vector = factor.expand(1, *form.shape[1:]).reshape(-1)
@@ -158,11 +158,11 @@ def scores(form: Form, heads: int) -> Any:
     left = form.partner or form.terms[0]
     shape = left.source.shape[0], right.source.shape[0]
     pattern = _operators.pattern_of(form.edges, (right.ends, left.ends), shape)
-    addend = None if form.addend is None else form.addend.to(dtype)
+    addend = None if form.addend is None else cast(form.addend, dtype)
     first, second = left.rows(dtype), right.rows(dtype)
     if form.partner is not None and addend is None:
         return _joined(attention.dots(pattern, first, second, heads), weight)
-    vector = first.new_ones(form.width) if form.vector is None else form.vector.to(dtype)
+    vector = first.new_ones(form.width) if form.vector is None else cast(form.vector, dtype)
     scale, term = (vector.unsqueeze(0), first) if form.partner is None else (first, None)
     settings = 1.0 if form.slope is None else float(form.slope), heads, "weight"
     return _joined(leaky.derivative(pattern, second, term, addend, None, scale, *settings), weight)
@@ -183,7 +183,7 @@ def reduced(form: Form, receivers: Tensor, nodes: int, reduction: str, is_shared
     graph = form.edges, (senders, receivers), (nodes, source.shape[dim])
     weight = None if weight is None else weight.expand(senders.shape[0], -1)
     if _is_matrix_product(form):
-        x = source.to(form.dtype)
+        x = cast(source, form.dtype)
         operator = _operators.of_ends(*graph, None if weight is None else weight.squeeze(1), x)
         out = _operators.reduce(operator, x, dim, reduction, is_shared)
         return out if dim or out.shape[1:] == form.shape[1:] else out.view(-1, *form.shape[1:])
@@ -192,7 +192,7 @@ def reduced(form: Form, receivers: Tensor, nodes: int, reduction: str, is_shared
     pattern, x = _operators.pattern_of(*graph), form.terms[0].rows(dtype)
     if is_shared and torch.is_grad_enabled():
         x = x.clone()  # PyG's backward reads no x, so layers feel free to edit it
-    addend = None if form.addend is None else form.addend.to(dtype)
+    addend = None if form.addend is None else cast(form.addend, dtype)
     out = attention.summed_messages(pattern, x, weight, addend, form.slope is not None)
     out = out if reduction == "sum" else fallback.row_means(pattern, out).to(form.dtype)
     return out.view(nodes, *form.shape[1:])

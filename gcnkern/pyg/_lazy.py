@@ -228,7 +228,7 @@ def _binary(change: Any, func: Any, left: Any = None, right: Any = None, **optio
     if type(other) in (int, float):
         return _unary(change(recipe.form, other), func, left, other)
     if type(other) is LazyMessages:
-        other, form = other.recipe, change(recipe.form, other.recipe.form)
+        form, other = change(recipe.form, other.recipe.form), other.recipe
     elif isinstance(other, Tensor):
         # Its owner may edit it, unless no code runs before the sum and PyG would save it too.
         is_saved = not torch.is_grad_enabled() or recipe.form.terms[0].source.requires_grad
