@@ -9,7 +9,7 @@ from tooling_cases import WIDTH, make_edges
 import gcnkern
 from gcnkern import ChebConv, Graph, SAGEConv, polynomial_filter, spmm
 from gcnkern._graph.graph import matrix_of
-from gcnkern._ops import attention, batch_norm, leaky
+from gcnkern._ops import attention, batch_norm, leaky, recurrences
 
 
 class Sample(NamedTuple):
@@ -74,6 +74,11 @@ def filtered(basis):
     return lambda graph, x, c: polynomial_filter(gcnkern.gcn_normalize(graph), x, c, basis)
 
 
+def bank(graph, x, coefficients):
+    operator = matrix_of(gcnkern.gcn_normalize(graph)).operator_in(x.dtype)
+    return recurrences.filter(operator, x[None], coefficients, False).sin().sum(0)
+
+
 def layer(graph, x, module):
     return module(x, graph)
 
@@ -116,6 +121,7 @@ SAMPLES = {
     "filter": Sample(filtered("bernstein"), "csr_filter csr_sddmm", True, numbers(2)),
     "adjoint": Sample(filtered(("jacobi", 0.5, 1)), "csr_adjoint", part=numbers(3, WIDTH)),
     "one term": Sample(filtered("monomial"), "csr_filter csr_adjoint", part=numbers(1, WIDTH)),
+    "bank": Sample(bank, "csr_filter csr_adjoint", part=numbers(3, 2, 1)),
     "convolve": Sample(
         layer,
         "csr_convolve csr_convolve_backward",

@@ -48,32 +48,40 @@ struct Ops {
     return y;
   }
 
-  // The coefficients are [terms], or [terms, width].
+  // The coefficients are [terms], or [terms, width]. A bank's are [terms, outputs, inputs], with
+  // one output or one input; those are then the first dimensions of the result and of x.
   static Tensor filter(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
                        OptionalTensor diagonal, Tensor x, Tensor coefficients, bool monomial) {
-    const Signals signals = signals_of(x);
+    const Signals signals = signals_of(x, coefficients.dim() == 3);
     Arguments<Backend> args(x);
-    Tensor y = args.empty(shape_of(x));
-    const Recurrence recurrence = filter_of(args, x, y, coefficients, monomial);
+    Recurrence recurrence = filter_of(args, x, coefficients, monomial);
+    Tensor y = args.empty(filtered_shape(x, coefficients));
+    recurrence.output = {y.mutable_data_ptr(), x.size(x.dim() - 2) * signals.width, signals.width};
     const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
     if (y.numel() > 0) args.backend.recurrence(op, signals, recurrence, args);
     return y;
   }
 
   // The filter of x, and in the shape of the coefficients, each term's dot product with `partner`.
+  // A bank must have one input. It has a partner for each output, and gives an empty filter.
   static std::tuple<Tensor, Tensor> adjoint(Tensor offsets, Tensor columns, Tensor plan,
                                             Tensor values, OptionalTensor diagonal, Tensor x,
                                             Tensor partner, Tensor coefficients, bool monomial) {
     const Signals signals = signals_of(x);
     Arguments<Backend> args(x);
-    Tensor y = args.empty(shape_of(x));
-    Recurrence recurrence = filter_of(args, x, y, coefficients, monomial);
+    Recurrence recurrence = filter_of(args, x, coefficients, monomial);
+    STD_TORCH_CHECK(recurrence.form != Form::kMerge, "gcnkern: the bank must have one input");
+    const bool is_bank = coefficients.dim() == 3;
+    Tensor y = args.empty(is_bank ? Shape{0} : shape_of(x));
     const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
     Tensor dots = args.empty(shape_of(coefficients), args.accumulation_type());
     recurrence.form = Form::kAdjoint;
-    recurrence.partner = args.dense(partner, "partner", shape_of(x));
+    recurrence.output = is_bank ? Dense{} : args.dense(y);
+    recurrence.partner = args.dense(partner, "partner", filtered_shape(x, coefficients));
+    // One stride walks all leading dimensions of the partners, of which the filters are the first.
+    recurrence.term_stride = is_bank ? signals.batch * recurrence.partner.batch_stride : 0;
     recurrence.dots = dots.mutable_data_ptr();
-    if (y.numel() > 0) {
+    if (x.numel() > 0) {
       args.backend.recurrence(op, signals, recurrence, args);
     } else {
       torch::stable::zero_(dots);
@@ -133,16 +141,40 @@ struct Ops {
     return y;
   }
 
-  static Recurrence filter_of(Arguments<Backend>& args, const Tensor& x, const Tensor& y,
-                              const Tensor& coefficients, bool monomial) {
+  static Shape filtered_shape(const Tensor& x, const Tensor& coefficients) {
+    Shape shape = shape_of(x);
+    if (coefficients.dim() == 3) shape[0] = coefficients.size(1);
+    return shape;
+  }
+
+  // All but the output, which must be contiguous.
+  static Recurrence filter_of(Arguments<Backend>& args, const Tensor& x, const Tensor& coefficients,
+                              bool monomial) {
     const Shape shape = shape_of(coefficients);
     const int64_t width = x.size(x.dim() - 1);
-    STD_TORCH_CHECK(shape.size() == 1 || (shape.size() == 2 && shape[1] == width),
-                    "gcnkern: coefficients must be a vector, or have ", width, " columns");
+    const bool is_bank = shape.size() == 3 && x.dim() > 2 && shape[2] == x.size(0) &&
+                         std::min(shape[1], shape[2]) == 1;
+    STD_TORCH_CHECK(shape.size() == 1 || (shape.size() == 2 && shape[1] == width) || is_bank,
+                    "gcnkern: coefficients must be a vector, have ", width,
+                    " columns, or be a bank that fits x");
     const void* data = args.contiguous(coefficients, "coefficients", args.accumulation_type());
     const bool per_column = shape.size() == 2 && width > 1;
-    return {Form::kFilter, checked(shape[0]), args.dense(x), args.dense(y), 0,
-            data,          nullptr,           monomial,      per_column};
+    const Tensor input = args.walkable(x, is_bank);
+    Recurrence recurrence{Form::kFilter,
+                          checked(shape[0]),
+                          strided_view(input, is_bank).value_or(Dense{}),
+                          {},
+                          0,
+                          data,
+                          nullptr,
+                          monomial,
+                          per_column};
+    if (is_bank && shape[1] != shape[2]) {
+      recurrence.filters = shape[1] * shape[2];
+      recurrence.form = shape[1] > 1 ? Form::kSplit : Form::kMerge;
+      recurrence.term_stride = shape[1] > 1 ? x.numel() : input.stride(0);
+    }
+    return recurrence;
   }
 
   static int64_t checked(int64_t terms) {

@@ -97,10 +97,24 @@ struct Step {
 
 // total += coefficients * term, and for each column the dot product of term and partner.
 struct Collection {
-  Dense term, partner, total;
-  const void* coefficients;  // one, or [width] if per_column
+  Dense term, partner, total;  // the total may be absent
+  const void* coefficients;    // one, or [width] if per_column
   bool per_column;
   bool starts;  // total holds nothing yet, and counts as zero
+};
+
+// Operands that lie evenly spaced in memory, each with its own row or column of a matrix.
+struct MixedSide {
+  Dense first;
+  int64_t count, stride;
+  int64_t coefficient_stride;
+};
+
+// to[j] += the sum over i of the coefficient (i, j) times from[i].
+struct Mixing {
+  MixedSide from, to;
+  const void* coefficients;
+  bool starts;  // `to` holds nothing yet, and counts as zero
 };
 
 // Uninitialised scratch memory on the call's device, valid for the work that the call enqueues.

@@ -16,7 +16,7 @@ __attribute__((noinline)) void collect_tile(const Tile tile, const Collection& w
   const Rows<const T> partner(work.partner, block.signal, first);
   const Rows<T> total(work.total, block.signal, first);
   const Acc* coefficients = static_cast<const Acc*>(work.coefficients);
-  const bool starts = work.starts;
+  const bool starts = work.starts || !total.data;
   const int32_t* const places = block.nodes;  // of the term's rows
   constexpr int kRowsAhead = 12;
 
@@ -37,7 +37,7 @@ __attribute__((noinline)) void collect_tile(const Tile tile, const Collection& w
       sums[v] = multiply_add(value, tile.load(partner[row], v), sums[v]);
       totals[v] = multiply_add(factors[v], value, starts ? Vec{} : tile.load(total[row], v));
     }
-    tile.store(total[row], totals);
+    if (total.data) tile.store(total[row], totals);
   }
   const int64_t left = block.columns.end - first;
   std::memcpy(static_cast<Acc*>(dots) + first, sums,

@@ -26,6 +26,7 @@ void collect(const Collection& work, Dtype dtype, const Block& block, void* dots
 
 namespace GCNKERN_ISA {
 void walk(const Walk&, const Signals&, const Block&, bool);  // in walk_kernels.cpp
+void mix(const Mixing&, Dtype, const Block&);                // in mix_kernels.cpp
 void dropout(const Dropout&, Range);                         // in dropout_kernels.cpp
 void column_pass(const ColumnPass&, Range);                  // in batch_norm_kernels.cpp
 extern const DenseKernels dense;                             // in dense_kernels.cpp
@@ -34,7 +35,7 @@ extern const DenseKernels dense;                             // in dense_kernels
 namespace sets {
 using namespace cpu::GCNKERN_ISA;
 extern const Kernels GCNKERN_ISA{
-    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, dense, dropout, column_pass};
+    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, mix, dense, dropout, column_pass};
 }  // namespace sets
 
 }  // namespace gcnkern::cpu

@@ -37,6 +37,7 @@ struct Kernels {
   void (*walk)(const Walk&, const Signals&, const Block&, bool prefetch);
   // Writes the block's dot products to `dots`, which is [width] in the accumulation type.
   void (*collect)(const Collection&, Dtype, const Block&, void* dots);
+  void (*mix)(const Mixing&, Dtype, const Block&);
   const DenseKernels& dense;
   void (*dropout)(const Dropout&, Range elements);
   void (*column_pass)(const ColumnPass&, Range rows);

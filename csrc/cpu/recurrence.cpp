@@ -48,8 +48,8 @@ void copy_block(const Dense& from, const Dense& to, const Block& block, Dtype dt
 void run_step(const Kernels& kernels, const Visit& visit, const Signals& signals,
               const Recurrence& recurrence, int64_t index, const Scratch& scratch,
               const Block& block) {
-  if (index == 0 && recurrence.form == Form::kBasis) {
-    copy_block(recurrence.input, recurrence.output, block, signals.dtype);
+  if (const Dense copy = copy_of_input(recurrence, scratch); index == 0 && copy.data) {
+    copy_block(recurrence.input, copy, block, signals.dtype);
   }
   kernels.spmm(visit.op, signals.dtype, step_at(recurrence, index, scratch, signals),
                {block.signal, block.rows, block.columns, false, visit.nodes},
@@ -61,16 +61,16 @@ int64_t per_round(int64_t work) { return std::max<int64_t>(kWorkPerRound / work,
 // Adds up the rows of `partials`, and unless the dots are per column, its columns too.
 template <typename Acc>
 void join_dots(const Acc* partials, int64_t parts, int64_t width, const Recurrence& recurrence,
-               int64_t term) {
+               int64_t index) {
   std::vector<double> sums(width);
   for (int64_t part = 0; part < parts; ++part) {
     for (int64_t column = 0; column < width; ++column) sums[column] += *partials++;
   }
   Acc* dots = static_cast<Acc*>(recurrence.dots);
   if (recurrence.per_column) {
-    std::copy(sums.begin(), sums.end(), dots + term * width);
+    std::copy(sums.begin(), sums.end(), dots + index * width);
   } else {
-    dots[term] = std::accumulate(sums.begin(), sums.end(), 0.0);
+    dots[index] = std::accumulate(sums.begin(), sums.end(), 0.0);
   }
 }
 
@@ -85,8 +85,8 @@ bool run_adjoint(const ThreadPool& pool, const Visit& visit, const Signals& sign
   const int64_t parts = signals.batch * strips, work = work_of(op.csr, signals);
   const int64_t round_steps = per_round(ceil_div(work, workers_for(pool, work)));
   const Scratch scratch = allocate_scratch(recurrence, rows, signals, workspace);
-  const int64_t sums = parts * signals.width;
-  auto* partials = static_cast<Acc*>(workspace.allocate(2 * sums * sizeof(Acc)));
+  const int64_t filters = recurrence.filters, sums = parts * signals.width;
+  auto* partials = static_cast<Acc*>(workspace.allocate(2 * filters * sums * sizeof(Acc)));
   for (int64_t term = 1; term < recurrence.terms; ++term) {
     if (term > 1 && (term - 1) % round_steps == 0 && interrupted()) return false;
     // Two terms are at hand, so the partner and the output are fetched once for both.
@@ -98,7 +98,7 @@ bool run_adjoint(const ThreadPool& pool, const Visit& visit, const Signals& sign
     };
     if (!by_strips) for_each_block(pool, op.csr, signals, make);
     if (!collects) continue;
-    const int64_t first = term - term % 2;
+    const int64_t first = term - term % 2, dots = (term + 1 - first) * filters;
     for_each_block(pool, op.csr, signals, [&](Block block) {
       block.nodes = places;
       // A task takes the strips that start among its rows.
@@ -106,15 +106,16 @@ bool run_adjoint(const ThreadPool& pool, const Visit& visit, const Signals& sign
       for (int64_t strip = ceil_div(block.rows.begin, kStripRows); strip < end; ++strip) {
         block.rows = {strip * kStripRows, std::min((strip + 1) * kStripRows, rows)};
         if (by_strips) make(block);
-        for (int64_t k = first; k <= term; ++k) {
+        for (int64_t dot = 0; dot < dots; ++dot) {
           kernels.collect(
-              collection_at(recurrence, k, scratch, signals), signals.dtype, block,
-              partials + k % 2 * sums + (block.signal * strips + strip) * signals.width);
+              collection_at(recurrence, first + dot / filters, dot % filters, scratch, signals),
+              signals.dtype, block,
+              partials + dot * sums + (block.signal * strips + strip) * signals.width);
         }
       }
     });
-    for (int64_t k = first; k <= term; ++k) {
-      join_dots(partials + k % 2 * sums, parts, signals.width, recurrence, k);
+    for (int64_t dot = 0; dot < dots; ++dot) {
+      join_dots(partials + dot * sums, parts, signals.width, recurrence, first * filters + dot);
     }
   }
   return true;
@@ -132,12 +133,25 @@ bool run_recurrence(const ThreadPool& pool, const Operator& planned, const Signa
   }
   const Kernels& kernels = selected_kernels();
   const int64_t steps = recurrence.terms - 1, step_work = work_of(op.csr, signals);
+  // A step, with what a bank mixes around it. `share` runs one pass on all the blocks.
+  const auto advance = [&](int64_t index, const Scratch& scratch, const auto& share) {
+    const auto mix_after = [&](int64_t done) {
+      if (const auto mixing = mixing_after(recurrence, done, scratch, signals)) {
+        share([&](const Block& block) { kernels.mix(*mixing, signals.dtype, block); });
+      }
+    };
+    if (index == 0) mix_after(0);
+    share([&](const Block& block) {
+      run_step(kernels, visit, signals, recurrence, index, scratch, block);
+    });
+    mix_after(index + 1);
+  };
 
   // With signals enough to balance, each runs all its orders while it is in one core's cache.
   const int64_t workers = workers_for(pool, step_work * steps);
   if (signals.batch % workers == 0 || signals.batch >= 4 * workers) {
     const Signals for_workers{signals.dtype, workers, signals.width};
-    const Dense slots = allocate_scratch(recurrence, op.csr.rows, for_workers, workspace).odd;
+    const Scratch slots = allocate_scratch(recurrence, op.csr.rows, for_workers, workspace);
     // A round gives each worker some whole signals, or some steps of one.
     const int64_t round_signals = workers * per_round(step_work / signals.batch * steps);
     const int64_t round_steps = per_round(step_work / signals.batch);
@@ -146,12 +160,10 @@ bool run_recurrence(const ThreadPool& pool, const Operator& planned, const Signa
       for (int64_t begin = 0; begin < steps; begin += round_steps) {
         if (first + begin > 0 && interrupted()) return false;
         share_tasks(pool, workers, count, [&](int64_t task, int64_t worker) {
-          const int64_t slot = round_steps < steps ? task : worker;
-          void* const own = advanced(slots, slot * slots.batch_stride, signals.dtype).data;
-          const Scratch scratch{{own, 0, signals.width}, {}};
+          const Scratch scratch = slots.slot(round_steps < steps ? task : worker, signals.dtype);
           const Block block{first + task, {0, op.csr.rows}, {0, signals.width}};
           for (int64_t index = begin; index < std::min(begin + round_steps, steps); ++index) {
-            run_step(kernels, visit, signals, recurrence, index, scratch, block);
+            advance(index, scratch, [&](const auto& pass) { pass(block); });
           }
         });
       }
@@ -163,9 +175,7 @@ bool run_recurrence(const ThreadPool& pool, const Operator& planned, const Signa
   const int64_t round_steps = per_round(ceil_div(step_work, workers_for(pool, step_work)));
   for (int64_t index = 0; index < steps; ++index) {
     if (index > 0 && index % round_steps == 0 && interrupted()) return false;
-    for_each_block(pool, op.csr, signals, [&](const Block& block) {
-      run_step(kernels, visit, signals, recurrence, index, scratch, block);
-    });
+    advance(index, scratch, [&](const auto& pass) { for_each_block(pool, op.csr, signals, pass); });
   }
   return true;
 }
@@ -183,22 +193,30 @@ bool takes_panels(const ThreadPool& pool, const Csr& csr, const Signals& signals
 void run_renumbered(const ThreadPool& pool, const Renumbered& graph, const Signals& signals,
                     const Recurrence& given, Workspace& workspace) {
   const Csr& csr = graph.op.csr;
-  const auto gather = [&](const Dense& from, const Dense& to, const int32_t* nodes) {
-    for_each_block(pool, csr, signals, [&](Block block) {
-      block.nodes = nodes;
-      copy_block(from, to, block, signals.dtype);
-    });
+  const int64_t elements = signals.batch * csr.rows * signals.width;
+  const auto gather = [&](const Dense& from, int64_t stride, const Dense& to, int64_t count,
+                          const int32_t* nodes) {
+    for (int64_t index = 0; index < count; ++index) {
+      for_each_block(pool, csr, signals, [&](Block block) {
+        block.nodes = nodes;
+        copy_block(advanced(from, index * stride, signals.dtype),
+                   advanced(to, index * elements, signals.dtype), block, signals.dtype);
+      });
+    }
   };
-  const Dense spare{workspace.allocate(signals.batch * csr.rows * row_bytes(signals)),
-                    csr.rows * signals.width, signals.width};
+  const auto spare = [&](int64_t count) {
+    return Dense{workspace.allocate(count * elements * element_size(signals.dtype)),
+                 csr.rows * signals.width, signals.width};
+  };
   // An adjoint collects in the given numbers. A filter's output is free until the end.
   const bool collects = given.form == Form::kAdjoint;
   Recurrence moved = given;
-  moved.input = collects ? spare : given.output;
-  moved.output = collects ? given.output : spare;
-  gather(given.input, moved.input, graph.nodes);
+  moved.input = collects || given.inputs() > 1 ? spare(given.inputs()) : given.output;
+  moved.output = collects ? given.output : spare(given.outputs());
+  if (given.has_ring()) moved.term_stride = elements;
+  gather(given.input, given.term_stride, moved.input, given.inputs(), graph.nodes);
   if (run_recurrence(pool, graph.op, signals, moved, workspace, graph.places) && !collects) {
-    gather(spare, given.output, graph.places);
+    gather(moved.output, elements, given.output, given.outputs(), graph.places);
   }
 }
 
@@ -208,19 +226,19 @@ void Engine::recurrence(const Operator& op, const Signals& signals, const Recurr
                         Workspace& workspace) const {
   if (Folding::pays(signals) && !recurrence.per_column) {
     const Folding folding(pool, signals, workspace);
-    const auto spread = [&](const Dense& dense, Form stacked_in) {
-      const int64_t terms = recurrence.form == stacked_in ? recurrence.terms : 1;
-      return Spread{dense, op.csr.rows, terms, recurrence.term_stride};
+    const auto spread = [&](const Dense& dense, int64_t count) {
+      return Spread{dense, op.csr.rows, count, recurrence.term_stride};
     };
-    const Spread output = spread(recurrence.output, Form::kBasis);
+    const Spread output = spread(recurrence.output, recurrence.outputs());
     Recurrence folded = recurrence;
-    folded.input = folding.fold(spread(recurrence.input, Form::kClenshaw));
-    folded.partner = folding.fold({recurrence.partner, op.csr.rows});
-    folded.output = folding.allocate(output);
+    folded.input = folding.fold(spread(recurrence.input, recurrence.inputs()));
+    folded.partner = folding.fold(spread(recurrence.partner, recurrence.filters));
+    if (output.dense.data) folded.output = folding.allocate(output);
     if (recurrence.form != Form::kFilter) folded.term_stride = folding.term_stride(op.csr.rows);
     folded.bias = folding.repeat_bias(recurrence.bias);
-    if (!run_recurrence(pool, op, folding.folded_signals(), folded, workspace)) return;
-    return folding.unfold(folded.output, output);
+    const bool is_done = run_recurrence(pool, op, folding.folded_signals(), folded, workspace);
+    if (is_done && output.dense.data) folding.unfold(folded.output, output);
+    return;
   }
 
   if (takes_panels(pool, op.csr, signals, recurrence)) {
@@ -231,7 +249,7 @@ void Engine::recurrence(const Operator& op, const Signals& signals, const Recurr
     return;
   }
 
-  const bool is_filter = recurrence.form == Form::kFilter || recurrence.form == Form::kAdjoint;
+  const bool is_filter = recurrence.form != Form::kBasis && recurrence.form != Form::kClenshaw;
   if (is_filter && recurrence.terms > kFewestStepsToRenumber &&
       op.csr.rows * row_bytes(signals) >= kCoreCacheBytes) {
     if (const auto graph = renumbered(pool, op, signals.dtype, workspace)) {

@@ -146,7 +146,7 @@ GCNKERN_INLINE int panel_buffers(Form form) { return form == Form::kFilter ? 3 :
 // there are too few columns to occupy the device with a block for each panel.
 inline std::optional<PanelChoice> choose_panel(const Context& context, const Csr& csr,
                                                const Signals& signals, const Recurrence& r) {
-  if (r.terms < 3 || r.form == Form::kAdjoint) return std::nullopt;
+  if (r.terms < 3 || r.form == Form::kAdjoint || r.has_ring()) return std::nullopt;
   const Tuning& tuning = context.tuning;
   const int64_t sum_bytes = accumulator_size(signals.dtype);
   const int64_t column_bytes = csr.rows * panel_buffers(r.form) * sum_bytes;

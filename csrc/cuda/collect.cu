@@ -35,12 +35,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
            row += grid_threads() >> team.lanes_log2) {
         const auto at = [&](const Dense& dense) { return address_in<T>(dense, row, place); };
         Bits<T, kSize> earlier{};
-        if (!work.starts) earlier = load<kSize>(at(work.total));
+        if (work.total.data && !work.starts) earlier = load<kSize>(at(work.total));
         const Cell term = unpack<T, kSize>(load_constant<kSize>(at(work.term)));
         add_product(dots, term, unpack<T, kSize>(load_constant<kSize>(at(work.partner))));
         Cell total = unpack<T, kSize>(earlier);
         add_product(total, factors, term);
-        store_bits<T, kSize>(at(work.total), repack<T>(total));
+        if (work.total.data) store_bits<T, kSize>(at(work.total), repack<T>(total));
       }
     }
 
@@ -78,32 +78,35 @@ dim3 blocks_for(const Device& device, int64_t rows, int64_t batch, int64_t tiles
 }  // namespace
 
 void Engine::collect(int64_t rows, const Signals& signals, const Recurrence& r, int64_t term,
-                     const Scratch& scratch, Workspace& workspace, void*& memory) const {
-  const Collection work = collection_at(r, term, scratch, signals);
+                     int64_t filter, const Scratch& scratch, Workspace& workspace,
+                     void*& memory) const {
+  const Collection work = collection_at(r, term, filter, scratch, signals);
+  const int64_t index = term * r.filters + filter, count = r.terms * r.filters;
   // The same for all terms, and so is the grid.
-  const int pack = pack_size(signals, {r.input, r.partner, r.output, scratch.odd, scratch.even});
+  const int pack =
+      pack_size(signals, {r.input, r.partner, r.output, scratch.odd, scratch.even}, r.term_stride);
   visit_variant(signals.dtype, pack, [&](auto variant) {
     using T = typename decltype(variant)::Element;
     using Acc = Accumulator<T>;
     constexpr int kSize = decltype(variant)::kSize;
-    const int64_t width = signals.width, slot = term % kTermsPerJoin;
+    const int64_t width = signals.width, slot = index % kTermsPerJoin;
     const Team team = Team{lanes_log2_covering(width / kSize), 0}.whole_warp();
     const int64_t tiles = ceil_div(width / kSize, team.lanes());
     const dim3 blocks = blocks_for(context.device, rows, signals.batch, tiles, team);
     const int64_t sums = int64_t{blocks.x} * blocks.z * width;
-    if (!memory) memory = workspace.allocate(std::min(r.terms, kTermsPerJoin) * sums * sizeof(Acc));
+    if (!memory) memory = workspace.allocate(std::min(count, kTermsPerJoin) * sums * sizeof(Acc));
     Acc* const partials = static_cast<Acc*>(memory);
     const int shared_bytes = kMaxBlockThreads / team.splits() * sizeof(Sum<T, kSize>);
     launch(context, "collecting a term", collect_kernel<T, kSize>,
            {blocks, kMaxBlockThreads, shared_bytes}, work, signals, rows, tiles, team,
            partials + slot * sums);
 
-    if (slot + 1 < kTermsPerJoin && term + 1 < r.terms) return;
+    if (slot + 1 < kTermsPerJoin && index + 1 < count) return;
     const int64_t columns = r.per_column ? width : 1;
     const dim3 grid(columns, std::min<int64_t>(slot + 1, context.device.grid_y));
     launch(context, "joining dot products", dots_kernel<Acc>,
            {grid, kMaxBlockThreads, kMaxBlockThreads / kWarpSize * sizeof(Acc)}, partials, slot + 1,
-           sums / columns, columns, static_cast<Acc*>(r.dots) + (term - slot) * columns);
+           sums / columns, columns, static_cast<Acc*>(r.dots) + (index - slot) * columns);
   });
 }
 

@@ -37,9 +37,10 @@ struct Engine {
 
   // The parts of a recurrence. This runs all of it in one launch, or returns false.
   bool run_panels(const Operator&, const Signals&, const Recurrence&) const;
-  // Takes each term of an adjoint in turn. `partials` is null for the first.
-  void collect(int64_t rows, const Signals&, const Recurrence&, int64_t term, const Scratch&,
-               Workspace&, void*& partials) const;
+  // Takes each term of an adjoint in turn, for each filter. `partials` is null for the first.
+  void collect(int64_t rows, const Signals&, const Recurrence&, int64_t term, int64_t filter,
+               const Scratch&, Workspace&, void*& partials) const;
+  void mix(int64_t rows, const Signals&, const Mixing&) const;
 
   Context context;
 };

@@ -173,10 +173,14 @@ void Engine::recurrence(const Operator& op, const Signals& signals, const Recurr
   Stepper stepper{context, op, signals, workspace};
   void* partials = nullptr;
   for (int64_t order = 0; order < r.terms; ++order) {
-    const Dense first_term = r.form == Form::kBasis && order == 1 ? r.output : Dense{};
+    const Dense first_term = order == 1 ? copy_of_input(r, scratch) : Dense{};
     if (order > 0) stepper.run(step_at(r, order - 1, scratch, signals), first_term);
-    if (r.form == Form::kAdjoint)
-      collect(op.csr.rows, signals, r, order, scratch, workspace, partials);
+    if (const auto mixing = mixing_after(r, order, scratch, signals)) {
+      mix(op.csr.rows, signals, *mixing);
+    }
+    for (int64_t filter = 0; r.form == Form::kAdjoint && filter < r.filters; ++filter) {
+      collect(op.csr.rows, signals, r, order, filter, scratch, workspace, partials);
+    }
   }
 }
 

@@ -78,6 +78,15 @@ def _fake_basis(rows: int, x: Tensor, terms: int, interleaved: bool) -> Tensor:
     return x.new_empty((*x.shape[:-1], terms, x.shape[-1]) if interleaved else (terms, *x.shape))
 
 
+def _fake_filter(rows: int, x: Tensor, coefficients: Tensor, *_: Any) -> Tensor:
+    is_bank = coefficients.dim() == 3
+    return x.new_empty((coefficients.shape[1], *x.shape[1:]) if is_bank else x.shape)
+
+
+def _fake_adjoint(rows: int, x: Tensor, partner: Any, c: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+    return x.new_empty((0,) if c.dim() == 3 else x.shape), c.new_empty(c.shape)
+
+
 def _fake_sddmm(offsets: Any, columns: Tensor, plan: Any, order: Any, left: Tensor, _: Any) -> Any:
     return left.new_empty(columns.shape, dtype=accumulation_dtype(left.dtype))
 
@@ -158,12 +167,12 @@ basis = define(
 )
 filter = define(
     f"csr_filter({_OPERATOR}, Tensor x, Tensor coefficients, bool monomial=False) -> Tensor",
-    _on_operator(lambda rows, x, *_: x.new_empty(x.shape)),
+    _on_operator(_fake_filter),
 )
 adjoint = define(
     f"csr_adjoint({_OPERATOR}, Tensor x, Tensor partner, Tensor coefficients, bool monomial)"
     " -> (Tensor, Tensor)",
-    _on_operator(lambda rows, x, partner, c, _: (x.new_empty(x.shape), c.new_empty(c.shape))),
+    _on_operator(_fake_adjoint),
 )
 clenshaw = define(
     f"csr_clenshaw({_OPERATOR}, Tensor z, Tensor? bias) -> Tensor",

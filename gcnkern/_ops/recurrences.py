@@ -84,24 +84,33 @@ clenshaw: Operation = Operation(
 
 def _filter_backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
     operator, x, coefficients, monomial, _, _ = call
+    if wanted == {"coefficients"}:  # only their shape was saved
+        coefficients = grad.new_zeros(coefficients, dtype=operator.weight.dtype)
+    is_bank = coefficients.dim() == 3
+    transposed = coefficients.mT if is_bank else coefficients
     if wanted & _NUMBERS:
         terms = list(stepwise.terms(operator, x, coefficients.shape[0], monomial))
-        multiples = stepwise.multiples(coefficients, grad)
+        multiples = stepwise.multiples(transposed, grad)
         found = _operator_gradients(wanted, operator, multiples, terms, monomial)
         if "coefficients" in wanted:
             dots = [stepwise.dots(grad, term, coefficients[0]) for term in terms]
             found["coefficients"] = torch.stack(dots)
         return found
-    if "coefficients" in wanted:
-        if "x" not in wanted:
-            coefficients = grad.new_zeros(coefficients, dtype=operator.weight.dtype)
+    if "coefficients" in wanted and not is_bank:
         to_x, to_coefficients = adjoint(operator.t(), grad, x, coefficients, monomial)
         return {"x": to_x, "coefficients": to_coefficients}
-    return {"x": filter(operator.t(), grad, coefficients, monomial)}
+    found = {"x": "x" in wanted and filter(operator.t(), grad, transposed, monomial)}
+    # A bank's dots take the terms of the side that has one signal.
+    if "coefficients" in wanted and x.shape[0] == 1:
+        found["coefficients"] = adjoint(operator, x, grad, coefficients, monomial)[1]
+    elif "coefficients" in wanted:
+        found["coefficients"] = adjoint(operator.t(), grad, x, transposed, monomial)[1].mT
+    return found
 
 
 # The sum of coefficients[k] * P_k x, where P_k is T_k or the k-th power. The coefficients are
-# [terms], or [terms, width].
+# [terms], or [terms, width]. A bank's are [terms, outputs, inputs], with one output or one input;
+# those are then the first dimensions of the result and of x.
 filter: Operation = Operation(
     "filter(Operator, Tensor x, Tensor coefficients, bool monomial=False) -> Tensor",
     kernel=lambda operator, x, c, monomial: kernels.filter(
@@ -116,7 +125,8 @@ filter: Operation = Operation(
     },
     shard=stepwise.filter,
 )
-# `filter`, and in the coefficients' shape, the dot products of each P_k x with `partner`.
+# `filter`, and in the coefficients' shape, the dot products of each P_k x with `partner`. A bank
+# must have one input. It has a partner for each output, and gives an empty tensor for `filter`.
 adjoint = Operation(
     "adjoint(Operator, Tensor x, Tensor partner, Tensor coefficients, bool monomial)"
     " -> (Tensor, Tensor)",

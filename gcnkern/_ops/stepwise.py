@@ -4,6 +4,7 @@ They serve the fallback, shards, torch.func, and the gradients that need every i
 P_k is Chebyshev's T_k, or with `monomial` the k-th power.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -53,13 +54,23 @@ def clenshaw_states(
 
 
 def multiples(coefficients: Tensor, x: Tensor) -> Addends:
-    return lambda k: (coefficients[k] * x).to(x.dtype)
+    return lambda k: _times(coefficients[k], x).to(x.dtype)
+
+
+def _times(factors: Tensor, x: Tensor) -> Tensor:
+    """By one number, by one for each column, or by a bank's matrix along the first dimension."""
+    if factors.dim() < 2:
+        return factors * x
+    return (factors.reshape(*factors.shape, *[1] * (x.dim() - 1)) * x).sum(1)
 
 
 def dots(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
-    """The dot product in the shape and dtype of `like`: one number, or one for each column."""
+    """In the shape and dtype of `like`: one, one for each column, or a bank's matrix."""
     if like.dim() == 0:
         return repeatable.total(row_dots(left, right))
+    if like.dim() == 2:
+        products = left.to(like.dtype).unsqueeze(1) * right
+        return repeatable.total(products.reshape(*like.shape, right.shape[1:].numel()))
     products = (left.to(like.dtype) * right).transpose(0, -1)
     return repeatable.total(products.reshape(like.shape[0], products.shape[1:].numel()))
 
@@ -76,17 +87,21 @@ def clenshaw(operator: Operator, z: Tensor, bias: Tensor | None, interleaved: bo
 
 def filter(operator: Operator, x: Tensor, coefficients: Tensor, monomial: bool) -> Tensor:
     addends, count = multiples(coefficients, x), coefficients.shape[0]
+    if coefficients.dim() == 3 and x.shape[0] == 1:  # the filters share its terms
+        parts = map(_times, coefficients.unbind(), terms(operator, x, count, monomial))
+        return functools.reduce(torch.add, parts).to(x.dtype)
     return _last(clenshaw_states(operator, addends, count, monomial))
 
 
 def adjoint(
     operator: Operator, x: Tensor, partner: Tensor, coefficients: Tensor, monomial: bool
 ) -> tuple[Tensor, Tensor]:
-    total, found = torch.zeros_like(x), coefficients.new_empty((0, *coefficients.shape[1:]))
+    is_bank, found = coefficients.dim() == 3, coefficients.new_empty((0, *coefficients.shape[1:]))
+    total = x.new_empty(0) if is_bank else torch.zeros_like(x)
     for k, term in enumerate(terms(operator, x, coefficients.shape[0], monomial)):
-        total = torch.addcmul(total, coefficients[k], term)
+        total = total if is_bank else torch.addcmul(total, coefficients[k], term)
         # One growing tensor: a small one kept for each term would pin the freed terms in the heap.
-        found = torch.cat([found, dots(term, partner, coefficients[k]).unsqueeze(0)])
+        found = torch.cat([found, dots(partner, term, coefficients[k]).unsqueeze(0)])
     return total.to(x.dtype), found
 
 

@@ -237,6 +237,25 @@ def check_adjoint(kernels, matrix, terms, x, partner, monomial=False, per_column
     _assert_within(dots, products.sum(axes), error * np.sqrt((products**2).sum(axes)).max())
 
 
+def check_bank(kernels, matrix, terms, signals, monomial=False):
+    """`signals` is [filters, batch, nodes, width]. The adjoint runs last."""
+    x, operator = signals[:1], matrix.to_scipy(signals.shape[2])
+    coefficients = features(terms, len(signals), dtype=matrix.values.dtype, offset=1)
+    stacks = np.stack([_terms(operator, one, terms, monomial) for one in _wide(signals)], 1)
+    error, factors = terms * _error_per_order(matrix, x), _wide(coefficients)[..., None, None, None]
+    y, parts = (
+        kernels.filter(*matrix, x, coefficients[..., None], monomial),
+        stacks[:, :1] * factors,
+    )
+    _assert_within(y, parts.sum(0), error * np.abs(parts).max())
+    partners = features(*signals.shape, dtype=signals.dtype)
+    _, dots = kernels.adjoint(*matrix, x, partners, coefficients[..., None], monomial)
+    products = (stacks[:, :1] * _wide(partners)).reshape(terms, len(signals), 1, -1)
+    _assert_within(dots, products.sum(3), error * np.sqrt((products**2).sum(3)).max())
+    y, parts = kernels.filter(*matrix, signals, coefficients[:, None], monomial), stacks * factors
+    _assert_within(y[0], parts.sum((0, 1)), error * np.abs(parts).sum(1).max())
+
+
 def check_recurrence(kernels, form, matrix, terms, batch, width, dtype=torch.float32, **layout):
     nodes = len(matrix.offsets) - 1
     z = features(terms, batch, nodes, width, dtype=dtype, **layout)

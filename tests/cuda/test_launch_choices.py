@@ -30,7 +30,7 @@ from emulator.library import SHUFFLED
 
 
 def test_the_tested_variants_are_all_that_exist(emulator):
-    packed = "step", "join", "sddmm", "collect"
+    packed = "step", "join", "sddmm", "collect", "mix"
     tested = {variant_name(name, *v) for name in packed for v in VARIANTS}
     tested |= {variant_name("panel", *variant) for variant in PANEL_VARIANTS}
     tested |= {name for dtype in TYPE_NAMES for name in padded_names(dtype)}

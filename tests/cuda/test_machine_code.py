@@ -118,7 +118,7 @@ def test_entries_but_no_features_can_be_evicted_first(opcodes, dtype, pack):
 
 @pytest.mark.parametrize(("dtype", "pack"), WIDE_VARIANTS, ids=variant_id)
 def test_wide_rows_are_stored_whole(opcodes, dtype, pack):
-    for kernel in ("step", "join", "collect"):
+    for kernel in ("step", "join", "collect", "mix"):
         code = opcodes[variant_name(kernel, dtype, pack)]
         assert {op for op in code if op.startswith("STG")} == {"STG.E.128"}
 

@@ -120,6 +120,17 @@ def test_filters_keep_their_bits(make, shape, dtype, learns, monkeypatch):
     assert len(plans_of(graph, dtype)[True])
 
 
+@pytest.mark.parametrize("make, width", [(mesh, 40), (mesh, 3), (at_random, 16)])
+def test_a_bank_keeps_its_bits(make, width, monkeypatch):
+    graph = gcnkern.scaled_laplacian(make(), "rw", 3.0)
+    operator = matrix_of(graph).operator_in(torch.float32)
+    inputs = features(1, NODES, width), features(10, 3, 1)
+    assert_a_plan_changes_no_bit(
+        monkeypatch, lambda x, c: recurrences.filter(operator, x, c, False), *inputs
+    )
+    assert len(plans_of(graph)[True])
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_a_basis_keeps_its_bits(interleaved, monkeypatch):
     graph = gcnkern.scaled_laplacian(mesh())
