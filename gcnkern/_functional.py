@@ -10,6 +10,7 @@ from gcnkern import _checks
 from gcnkern._backend.kernels import accumulation_dtype
 from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern._graph.matrix import Matrix
+from gcnkern._graph.mistakes import check_is_scaled
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops import attention, bases, recurrences, reductions
 from gcnkern._ops.operator import Operator
@@ -104,7 +105,8 @@ def edge_softmax(graph: Graph | GraphProxy, scores: Tensor) -> Tensor:
 @takes_proxy
 def chebyshev_basis(operator: Graph | GraphProxy, x: Tensor, K: int) -> Tensor:
     """T_0 x to T_{K-1} x, as [K, ..., nodes, features], for an operator from `scaled_laplacian`."""
-    matrix = _operator_for(matrix_of(operator, "operator"), x, "chebyshev_basis")
+    matrix = _operator_for(given := matrix_of(operator, "operator"), x, "chebyshev_basis")
+    check_is_scaled(given, "chebyshev_basis")
     count = _checks.check_integer(K, "K", 1)
     if count == 1:
         return x.unsqueeze(0).clone()
@@ -136,8 +138,10 @@ def polynomial_filter(
 
 
 def _filter(operator: Any, x: Tensor, values: Coefficients, basis: Any, caller: str) -> Tensor:
-    matrix = _operator_for(matrix_of(operator, "operator"), x, caller)
+    matrix = _operator_for(given := matrix_of(operator, "operator"), x, caller)
     coefficients, (name, a, b) = _read_coefficients(values, x), bases.read_basis(basis)
+    if name != "monomial":
+        check_is_scaled(given, caller)
     if coefficients.shape[0] == 1:
         # P_0 is 1. As a filter on no edges, the scaling has a gradient that repeats bit for bit.
         edgeless = Operator(empty_pattern(x.shape[-2], x.device), coefficients.new_empty(0))

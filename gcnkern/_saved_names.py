@@ -13,7 +13,7 @@ from gcnkern._graph import normalize
 from gcnkern._graph.graph import Graph
 from gcnkern._ops import pattern
 from gcnkern.nn import _pool
-from gcnkern.spectral import FourierBasis, _lambda_max
+from gcnkern.spectral import ChebyshevSeries, FourierBasis, _lambda_max
 
 
 class _PatternAsTuple:
@@ -55,6 +55,7 @@ sys.modules.update({f"gcnkern.{name}": module for name, module in _MODULES.items
 _LAYERS = "GCNConv", "ChebConv", "SAGEConv", "GraphPool", "LocallyConnected", "SpectralConv"
 torch.serialization.add_safe_globals(
     [(Graph, "gcnkern.Graph"), (FourierBasis, "gcnkern.spectral.FourierBasis")]
+    + [ChebyshevSeries]
     + [(getattr(nn, name), f"gcnkern.nn.{name}") for name in _LAYERS]
 )
 

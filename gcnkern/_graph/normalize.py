@@ -9,6 +9,7 @@ from gcnkern._graph import operators
 from gcnkern._graph.differentiable import rescale
 from gcnkern._graph.graph import Graph, computed_from, finished, matrix_of
 from gcnkern._graph.matrix import Matrix
+from gcnkern._graph.mistakes import check_is_adjacency
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
 from gcnkern._ops.operator import Operator
 
@@ -62,8 +63,7 @@ def scaled_laplacian(
 def _unnormalised(graph: Any, user: str) -> Matrix:
     matrix = matrix_of(graph)
     matrix.check_square(user)
-    if matrix.kind is not None:
-        raise ValueError(f"graph is the result of {matrix.kind}; {user} needs the original graph")
+    check_is_adjacency(matrix, user)
     return matrix
 
 

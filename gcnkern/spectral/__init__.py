@@ -1,5 +1,5 @@
 """Filters on a Laplacian's eigenvalues: exactly in its eigenbasis, or as a Chebyshev series."""
 
-from gcnkern.spectral._filters import FourierBasis, chebyshev_coefficients
+from gcnkern.spectral._filters import ChebyshevSeries, FourierBasis, chebyshev_coefficients
 
-__all__ = ["FourierBasis", "chebyshev_coefficients"]
+__all__ = ["ChebyshevSeries", "FourierBasis", "chebyshev_coefficients"]

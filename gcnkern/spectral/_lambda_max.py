@@ -1,4 +1,4 @@
-"""An upper estimate of a Laplacian's largest eigenvalue."""
+"""Bounds on a Laplacian's eigenvalues."""
 
 import numpy as np
 import scipy.linalg
@@ -6,6 +6,7 @@ from scipy.sparse import csr_array
 
 from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern.spectral._eigen.canonical import row_norms
+from gcnkern.spectral._eigen.components import lowest_pairs
 from gcnkern.spectral._eigen.products import PADDING, upper_estimate
 from gcnkern.spectral._symmetrize import similar_symmetric
 
@@ -23,14 +24,40 @@ def lambda_max(laplacian: Graph) -> float:
     matrix = read_laplacian(laplacian, "lambda_max")
     if matrix.nnz == 0:
         return _LEAST
-    symmetric = similar_symmetric(matrix)
+    return _largest(matrix, similar_symmetric(matrix), matrix_of(laplacian).kind)
+
+
+def spectrum_bounds(symmetric: csr_array, laplacian: Graph) -> tuple[float, float]:
+    """An interval that holds zero and all eigenvalues.
+
+    The end at or near zero has no padding, as a response is steepest there and may not be defined
+    beyond it.
+    """
+    kind, diagonal = matrix_of(laplacian).kind, symmetric.diagonal()
+    if symmetric.nnz == 0:
+        return 0.0, _LEAST
+    if diagonal.sum() < 0:  # geometry libraries give the Laplacian this sign
+        low, high = spectrum_bounds(-symmetric, laplacian)
+        return -high, abs(low)
+    high = _largest(symmetric, symmetric, kind)
+    rounding = 4 * float(np.finfo(np.float32).eps) * high
+    has_no_negative_weight = np.count_nonzero(symmetric.data > 0) == np.count_nonzero(diagonal > 0)
+    low = (diagonal + abs(diagonal) - row_norms(symmetric)).min()  # Gershgorin's bound
+    if kind == "laplacian" and has_no_negative_weight and diagonal.min() >= 0:
+        low = 0.0
+    if low < -rounding:
+        low = lowest_pairs(symmetric, 1, "float32")[0][0]
+    return float(low) if low < -rounding else 0.0, high
+
+
+def _largest(matrix: csr_array, symmetric: csr_array | None, kind: str | None) -> float:
     if symmetric is None:
         largest = _largest_if_real(matrix)
     elif matrix.shape[0] <= _DENSE_NODES:
         values = scipy.linalg.eigvalsh(symmetric.toarray())
         largest = values[-1] + _ROUNDING * abs(values).max()
     else:
-        largest = upper_estimate(symmetric, _upper_bound(matrix, matrix_of(laplacian).kind))
+        largest = upper_estimate(symmetric, _upper_bound(matrix, kind))
     # The digits beyond these may depend on the threads that BLAS uses.
     return float(f"{largest:.6g}") or _LEAST
 

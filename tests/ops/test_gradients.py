@@ -53,7 +53,8 @@ def assert_derivatives(function, *inputs):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_set_of_inputs_that_learns(backend, name):
     def function(weight, x, coefficients):
-        return FUNCTIONS[name](gcnkern.laplacian(graph_of(weight), None), x, coefficients)
+        operator = gcnkern.scaled_laplacian(graph_of(weight), None, 2.0)
+        return FUNCTIONS[name](operator, x, coefficients)
 
     for learns in itertools.product([False, True], repeat=3):
         if any(learns) and (name == "filter" or not learns[2]):

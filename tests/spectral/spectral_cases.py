@@ -36,6 +36,18 @@ def irregular(nodes=14, low=0.5):
     return undirected(first, (first + steps) % nodes, nodes, random.uniform(low, 2, 2 * nodes))
 
 
+def cotangent(side):
+    """The cotangent Laplacian of a crumpled sheet, which has obtuse triangles."""
+    grid = np.stack([*np.indices((side, side)).reshape(2, -1), np.zeros(side**2)], 1)
+    points = grid + np.random.default_rng(0).uniform(-0.3, 0.3, grid.shape)
+    corners = np.arange(side**2).reshape(side, side)[:-1, :-1].reshape(-1, 1)
+    triangles = np.vstack([corners + [0, 1, side + 1], corners + [0, side, side + 1]])
+    apex, first, second = (np.roll(triangles, turn, 1).ravel() for turn in range(3))
+    one, other = points[first] - points[apex], points[second] - points[apex]
+    weight = (one * other).sum(1) / np.linalg.norm(np.cross(one, other), axis=1) / 2
+    return reference.laplacian(undirected(first, second, side**2, weight), None)
+
+
 def laplacian(adjacency, normalization="sym"):
     return gcnkern.laplacian(gcnkern.Graph.from_scipy(adjacency), normalization)
 

@@ -105,10 +105,10 @@ def test_bad_arguments():
         (lambda: FourierBasis(operator, 2.0), TypeError, "must be an integer"),
         (lambda: basis.transform(x[:3]), ValueError, "x has 3 nodes"),
         (lambda: basis.inverse(x), ValueError, "x has 4 frequencies"),
-        (lambda: basis.transform(x[:, 0]), ValueError, "must have shape"),
+        (lambda: basis.transform(x[0, 0]), ValueError, "must have shape"),
         (lambda: basis.transform(x.long()), TypeError, "int64"),
         (lambda: basis.transform(x.to("meta")), ValueError, "the basis is on cpu"),
-        (lambda: basis.filter(x, [1, 2]), ValueError, r"shape \[3\], got \[2\]"),
+        (lambda: basis.filter(x, [1, 2]), ValueError, r"shape \[3\], .* got \[2\]"),
         (lambda: basis.filter(x, "heat"), TypeError, "response must hold real numbers"),
         (lambda: basis.filter(x, lambda f: 1 / f), ValueError, "got inf at the frequency 0"),
     ]:

@@ -124,7 +124,7 @@ def _check_memory(nodes: int, sizes: Integers, count: int, itemsize: int) -> Non
         raise MemoryError(
             f"{count} frequencies of {nodes} nodes need about {needed / 1e9:.3g} GB, over half of"
             f" this machine's {memory / 1e9:.3g} GB; pass a smaller num_frequencies, or filter"
-            " with chebyshev_coefficients and chebyshev_filter, which need no basis"
+            " with a ChebyshevSeries, which needs no basis"
         )
 
 
