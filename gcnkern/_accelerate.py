@@ -47,10 +47,10 @@ def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
             entry.entered(module, entry.DROPOUT)
         elif isinstance(module, _KEPT_OUTSIDE) or _is_our_layer(module):
             entry.entered(module, entry.OUTSIDE)
-        elif dropout and _role_of(module) == entry.INSIDE:
+        elif dropout and entry.role_of(module) == entry.INSIDE:
             entry.entered(module, entry.DROPPING)
     for module in _outermost(model):
-        if _role_of(module) in (None, entry.INSIDE) and not _pyg_layers(module):
+        if entry.role_of(module) in (None, entry.INSIDE) and not _pyg_layers(module):
             entry.entered(module, entry.DROPPING if dropout else entry.INSIDE)
     if isinstance(model, torch.jit.ScriptModule):
         warnings.warn(
@@ -76,11 +76,6 @@ def _outermost(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
             yield from _outermost(child)
 
 
-def _role_of(module: torch.nn.Module) -> str | None:
-    own = entry.entry_of(module)
-    return None if own is None else own.role
-
-
 def _pyg_layers(module: torch.nn.Module) -> Any:
     """Our part that converts `module`, if it is a layer of PyG's. Only then is PyG needed."""
     pyg = sys.modules.get("torch_geometric.nn")
@@ -104,7 +99,7 @@ def report(model: torch.nn.Module) -> str:
         if layers := _pyg_layers(module):
             outcomes = layers.outcomes_of(module)
             rows.append((name or "(model)", type(module).__name__, *_verdict(outcomes)))
-        if module is model or entry.entry_of(module):
+        if module is model or entry.role_of(module):
             for function, outcome in list(mode.last_outcomes.get(module, ())):
                 functions.setdefault(function, []).append(outcome)
     rows += [(name, "function", *_verdict(outcomes)) for name, outcomes in functions.items()]

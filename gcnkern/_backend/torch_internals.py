@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new release of torch needs changes here alone."""
 
 import enum
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -33,6 +34,7 @@ without_tensor_subclasses = torch._C.DisableTorchFunctionSubclass
 
 _BATCHED: Any = torch._C._parse_dispatch_key("VmapMode")
 _AUTOGRAD: Any = torch._C._parse_dispatch_key("AutogradFunctionality")
+_SCRIPTING = vars(torch.jit._script)
 _ORDINARY_TENSORS = (torch.nn.Parameter, Tensor, FakeTensor, FunctionalTensor)
 
 
@@ -130,6 +132,29 @@ def has_other_modes() -> bool:
     """A default device is one too, but it only looks at the functions that make tensors."""
     modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
     return bool(_C._len_torch_dispatch_stack() or set(map(type, modes)) - {_device.DeviceContext})
+
+
+def being_scripted(default: Any) -> Any:
+    """The module on which torch.jit.script looked up the caller, a `__prepare_scriptable__`."""
+    frame = sys._getframe(2)
+    return frame.f_locals.get("obj", default) if frame.f_globals is _SCRIPTING else default
+
+
+# These leave an argument out when they hand their call to a function mode.
+FORGOTTEN_ARGUMENTS = {
+    torch.nn.functional.l1_loss: "weight",
+    torch.chain_matmul: "out",
+    Tensor.dim_order: "ambiguity_check",
+}
+
+
+def forgotten_argument(function: Any) -> dict[str, Any]:
+    """From the function's own frame, which is just above."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    name = FORGOTTEN_ARGUMENTS[function]
+    return {} if frame is None else {name: frame.f_locals[name]}
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -41,7 +41,10 @@ def of_sparse(matrix: Tensor, name: str, owners: Sequence[Any] = ()) -> Matrix:
         (matrix.shape[0], matrix.shape[1]),
         name,
     )
-    return structure.with_weight(values, f"{name}.values()", owners[-1] if owners else matrix)
+    # A weak reference to the tensor itself would keep torch from swapping it.
+    has_storage = devices.has_values(values)
+    owner = owners[-1] if owners else values.untyped_storage() if has_storage else None
+    return structure.with_weight(values, f"{name}.values()", owner)
 
 
 def of_sparse_tensor(matrix: Any, name: str, keeps_values: bool) -> Matrix:

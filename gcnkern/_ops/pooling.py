@@ -16,7 +16,9 @@ from gcnkern._ops.pattern import Pattern, identity_pattern, prepare
 def operator_of(index: Tensor, count: int, dtype: torch.dtype) -> Operator:
     """Adds row `i` to row `index[i]`. One serves all the pools of a batch."""
     dtype = accumulation_dtype(dtype)
-    owners, stamp = (index.untyped_storage(), operator_of), (count, dtype, devices.stream_of(index))
+    # A model may scatter by each row of one edge list, so the second row gets another key.
+    owners = index.untyped_storage(), _operator if index.storage_offset() else operator_of
+    stamp = count, dtype, devices.stream_of(index)
     return _cache.recall(owners, stamp, [index], _operator, index, count, dtype)
 
 

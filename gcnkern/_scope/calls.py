@@ -18,6 +18,7 @@ from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
 from gcnkern._dropout import dropout
 from gcnkern._graph import reuse
 from gcnkern._ops import batch_norm, dense, pooling, products
+from gcnkern._scope import originals
 
 # Below these, the Python around a kernel costs more than the kernel saves.
 FEWEST_PRODUCTS = 2**12  # entries times features
@@ -70,7 +71,9 @@ def _matmul(input: Any, other: Any = None, **options: Any) -> Any:
     if other.layout is torch.strided:
         return _linear(input, other.t()) if _is_dense(input) else _product(input, other)
     out = _product(other, input.t(), True) if _is_dense(input) and input.dim() == 2 else None
-    return out.t().contiguous() if type(out) is Tensor else out
+    if type(out) is not Tensor:
+        return out
+    return out.t() if other.layout is torch.sparse_coo else out.t().contiguous()  # torch's strides
 
 
 def _mm(input: Any, mat2: Any = None, *rest: Any, **options: Any) -> Any:
@@ -177,6 +180,16 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = Fals
         return "the features are not a contiguous tensor on the CPU"
     reason = _SMALL if input.numel() < FEWEST_DROPPED else _obstacle(input)
     return reason or dropout(input, p, True, inplace)
+
+
+def dropout_module(module: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A module's dropout needs no mode. It is ours in each call, so a checkpoint repeats it."""
+    x: Any = args[0] if len(args) == 1 and not kwargs else None
+    suits = isinstance(x, Tensor) and x.dtype in FLOAT_DTYPES
+    suits = suits and (x.layout is not torch.strided or x.is_contiguous())
+    if suits and originals.is_torchs_dropout(module.__class__):
+        return dropout(x, module.p, module.training, module.inplace)
+    return forward(*args, **kwargs)
 
 
 Handlers = dict[Any, tuple[str, Callable[..., Any]]]  # with the name that `report` shows

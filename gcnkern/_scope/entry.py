@@ -2,156 +2,181 @@
 
 import inspect
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from gcnkern._backend.torch_internals import REPLICATE, is_under_compile
-from gcnkern._checks import FLOAT_DTYPES
-from gcnkern._dropout import dropout
-from gcnkern._scope import mode
+from gcnkern._backend.torch_internals import REPLICATE, being_scripted, is_under_compile
+from gcnkern._scope import calls, mode
 from gcnkern._scope.disguise import disguised
 
-# Pickles hold these.
+# A module's role. Pickles hold these.
 INSIDE, DROPPING, OUTSIDE, DROPOUT = "inside", "inside, with dropout", "outside", "dropout"
 
-_DROPOUT_FORWARD = mode.torchs_own(torch.nn.Dropout.forward)
-_OVERRIDDEN = "__prepare_scriptable__", "__reduce_ex__", "forward", REPLICATE
+
+class Attributes(dict[str, Any]):
+    """A module's `__dict__`, which shows our methods only to a lookup.
+
+    They are bound to this module, so in a copy they would compute with the original's weights.
+    """
+
+    role: str
+    fronts: dict[str, tuple[Any, Any]]  # each with the attribute that it hides, or None
+
+    def copy(self) -> dict[str, Any]:
+        plain = dict(super().items())
+        for name, (front, hidden) in self.fronts.items():
+            if plain.get(name) is front and hidden is None:
+                del plain[name]
+            elif plain.get(name) is front:
+                plain[name] = hidden
+        return plain
+
+    def remove_fronts(self, *_: Any) -> None:
+        plain = self.copy()
+        self.clear()
+        self.update(plain)
+        self.fronts = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.copy())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (self.copy(),)
 
 
-class Entry:
-    """What one module has in place of its methods. A copy of the module gets another."""
+class Owner:
+    """Stands for a module in its own methods. A cycle would keep a dropped model's weights."""
 
-    def __init__(self, module: Any, role: str) -> None:
-        state = vars(module)
-        self.role, self.kind, self.state = role, type(module), state
-        # A cycle would keep a dropped model's weights until the next garbage collection.
-        self.reference = weakref.ref(module, lambda _: _remove_entry(state))
-        _remove_entry(state)
-        for name in _method_names(self.kind) if role in (INSIDE, DROPPING) else ["forward"]:
-            if name not in state:
-                state[name] = MethodType(disguised(_front(name), getattr(self.kind, name)), self)
-        state.update(__prepare_scriptable__=self.renewed, __reduce_ex__=self.parts)
-        state[REPLICATE] = self.replica
+    def __init__(self, module: Any) -> None:
+        self._kind, self._state = type(module), vars(module)
+        self._reference = weakref.ref(module, getattr(vars(module), "remove_fronts", None))
 
-    def module(self) -> Any:
+    def _module(self) -> Any:
         """A method may outlive its module, whose attributes it then gives to another."""
-        module = self.reference()
+        module = self._reference()
         if module is None:
-            module = object.__new__(self.kind)
-            vars(module).update(self.state)
+            module = object.__new__(self._kind)
+            object.__setattr__(module, "__dict__", self._state)
         return module
 
-    def run(self, module: Any, method: Any, args: Any, kwargs: Any) -> Any:
-        if self.role in (OUTSIDE, DROPOUT):
-            return mode.run_outside(method, *args, **kwargs)
-        return mode.run_inside(module, self.role == DROPPING, method, args, kwargs)
-
-    def __reduce__(self) -> Any:  # for whatever copies the module's attributes one by one
-        return Entry, (self.module(), self.role)
-
-    def __getattr__(self, name: str) -> Any:  # a pickled method is looked up here
-        if not isinstance(getattr(vars(self).get("kind"), name, None), FunctionType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
             raise AttributeError(name)
-        return MethodType(_front(name), self)
+        return getattr(self._module(), name)
 
-    def renewed(self) -> Any:
-        module = self.module()
-        prepare = getattr(type(module), "__prepare_scriptable__", None)
-        return entered(module, self.role) if prepare is None else prepare(module)
-
-    def replica(self) -> Any:
-        return entered(getattr(type(self.module()), REPLICATE)(self.module()), self.role)
-
-    def parts(self, protocol: int) -> Any:
-        bare = object.__new__(type(self.module()))
-        vars(bare).update(vars(self.module()))
-        _remove_entry(vars(bare))
-        build, arguments, *rest = bare.__reduce_ex__(max(protocol, 2))
-        return rebuilt, (self.role, build, arguments), *rest
+    def __reduce__(self) -> Any:
+        return Owner, (self._module(),)
 
 
-def _front(name: str) -> Any:
-    """It calls whatever the class has at that moment."""
-    captured_by_gcnkern = name, _bound, is_under_compile
+def entered(module: Any, role: str) -> Any:
+    state: Any = vars(module)
+    if type(state) is Attributes:
+        state.remove_fronts()
+    else:
+        object.__setattr__(module, "__dict__", state := Attributes(state))
+    kind, fronts = type(module), {}
+    for name in _method_names(kind) if role in (INSIDE, DROPPING) else ["forward"]:
+        if name == "forward" or name not in state:
+            shown = getattr(state[name], "__func__", None) if name in state else getattr(kind, name)
+            if isinstance(shown, FunctionType):
+                fronts[name] = disguised(_front(kind, name, role, state.get(name)), shown)
+    for name in (REPLICATE, "__deepcopy__", "__setstate__", "__prepare_scriptable__"):
+        if name != "__deepcopy__" or hasattr(kind, name):
+            fronts[name] = _entering_after(name, role)
+    fronts["__reduce_ex__"] = _parts
+    owner = Owner(module)
+    state.role = role
+    state.fronts = {name: (MethodType(one, owner), state.get(name)) for name, one in fronts.items()}
+    state.update({name: front for name, (front, _) in state.fronts.items()})
+    return module
 
-    def front(entry: Entry, /, *args: Any, **kwargs: Any) -> Any:
-        name, bound, is_compiling = captured_by_gcnkern
-        module = entry.module()
-        method = bound(module, name, entry.role)
-        return (
-            method(*args, **kwargs) if is_compiling() else entry.run(module, method, args, kwargs)
-        )
+
+def role_of(module: Any) -> str | None:
+    return getattr(vars(module), "role", None)
+
+
+def _front(kind: type, name: str, role: str, hidden: Any) -> Any:
+    """It calls the module's own attribute, or else whatever the class has at that moment."""
+    captured_by_gcnkern = kind, name, role, hidden, _bound, _run, is_under_compile
+
+    def front(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kind, name, role, hidden, bound, run, is_compiling = captured_by_gcnkern
+        module, method = bound(owner, kind, name, role, hidden)
+        if is_compiling():
+            return method(*args, **kwargs)
+        return run(module, name, role, method, args, kwargs)
 
     return front
 
 
-def _bound(module: Any, name: str, role: str) -> Any:
+def _bound(owner: Any, kind: type, name: str, role: str, hidden: Any) -> tuple[Any, Any]:
     """Not a method, which after a graph break torch.compile would look up on the module again."""
-    function = getattr(module.__class__, name)
+    module = owner._module() if type(owner) is Owner else owner
+    kind = module.__class__ if isinstance(module, kind) else kind  # TorchScript binds it anew
+    function = getattr(kind, name) if hidden is None else hidden
     method = partial(function, module) if isinstance(function, FunctionType) else function
-    return partial(_drop, module, method) if role == DROPOUT else method
+    is_dropout = role == DROPOUT and hidden is None
+    return module, partial(calls.dropout_module, module, method) if is_dropout else method
 
 
-def _drop(module: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A module's dropout is ours in each call, so a checkpoint repeats it."""
-    x = args[0] if len(args) == 1 and not kwargs else None
-    is_torchs = (
-        module.__class__.forward is _DROPOUT_FORWARD
-        and functional.dropout is mode.FUNCTIONAL["dropout"]
-    )
-    if is_torchs and isinstance(x, Tensor) and x.dtype in FLOAT_DTYPES:
-        return dropout(x, module.p, module.training, module.inplace)
-    return method(*args, **kwargs)
+def _run(module: Any, name: str, role: str, method: Any, args: Any, kwargs: Any) -> Any:
+    if role in (OUTSIDE, DROPOUT):
+        return mode.run_outside(method, *args, **kwargs)
+    if name != "forward" and mode.thread.scope and mode.thread.scope.module is module:
+        return method(*args, **kwargs)
+    return mode.run_inside(module, role == DROPPING, method, args, kwargs, name == "forward")
 
 
-def _method_names(kind: type) -> list[str]:
-    """`forward`, and such others as `encode` or `loss`, but not those of a framework's base."""
-    names = ["forward"] if has_forward(kind) else []
-    for base in kind.__mro__:
-        if not base.__module__.startswith("torch."):
-            names += [name for name in vars(base) if _is_own_method(kind, name)]
-        if "forward" in vars(base) or not has_forward(kind):
-            break
-    return names
+def _entering_after(name: str, role: str) -> Any:
+    """For a method that gives a copy, or that may replace the module's attributes."""
+
+    def front(owner: Owner, /, *args: Any) -> Any:
+        module = owner._module()
+        if not hasattr(type(module), name):  # a wrapper may have passed the lookup on to it
+            return being_scripted(entered(module, role))
+        made = getattr(type(module), name)(module, *args)
+        entered(module if made is None else made, role)
+        return made
+
+    return front
 
 
-def has_forward(kind: Any) -> bool:
-    return _is_function(kind, "forward") and kind.forward is not torch.nn.Module.forward
-
-
-def _is_own_method(kind: type, name: str) -> bool:
-    return name[0] != "_" and not hasattr(torch.nn.Module, name) and _is_function(kind, name)
-
-
-def _is_function(kind: type, name: str) -> bool:
-    return type(inspect.getattr_static(kind, name)) is FunctionType
-
-
-def entry_of(module: Any) -> Entry | None:
-    return _owner(vars(module).get(REPLICATE))
-
-
-def _owner(method: Any) -> Entry | None:
-    is_ours = type(method) is MethodType and type(method.__self__) is Entry
-    return method.__self__ if is_ours else None
-
-
-def _remove_entry(state: dict[str, Any]) -> None:
-    for name, value in list(state.items()):
-        if _owner(value) and name in (value.__name__, *_OVERRIDDEN):
-            del state[name]
-
-
-def entered(module: Any, role: str) -> Any:
-    Entry(module, role)
-    return module
+def _parts(owner: Owner, protocol: int) -> Any:
+    module = owner._module()
+    kind: Any = type(module)
+    build, arguments, *rest = kind.__reduce_ex__(module, max(protocol, 2))
+    return rebuilt, (role_of(module), build, arguments), *rest
 
 
 def rebuilt(role: str, build: Any, arguments: Any) -> Any:
     """Pickles name this function."""
     return entered(build(*arguments), role)
+
+
+def _method_names(kind: type) -> set[str]:
+    """`forward`, and such others as `encode` or `loss`, but not those of a framework's base."""
+    names, is_own = {"forward"}, True
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        is_related = package in (kind.__module__.partition(".")[0], "torch_geometric")
+        if package != "torch" and (is_own or is_related):
+            names |= {name for name in vars(base) if name[0] != "_"} - set(dir(torch.nn.Module))
+        is_own = is_own and has_forward(kind) and "forward" not in vars(base)
+    return {name for name in names if type(inspect.getattr_static(kind, name)) is FunctionType}
+
+
+def has_forward(kind: Any) -> bool:
+    return kind.forward is not torch.nn.Module.forward

@@ -3,29 +3,28 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from types import FunctionType
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from gcnkern._backend import torch_internals
-from gcnkern._backend.torch_internals import is_under_compile
-from gcnkern._scope import calls
+from gcnkern._backend.torch_internals import FORGOTTEN_ARGUMENTS, is_under_compile
+from gcnkern._scope import calls, originals
 
 ON_KERNELS = "on the kernels"
 ALL_FUNCTIONS = "(functions)"
 
 # The mode costs each of torch's calls some microseconds, which smaller tensors do not repay.
 FEWEST_NUMBERS = 2**17
+_MOST_ITEMS = 32  # of a list or a dictionary, which may be a whole data set
 
 _SMALL = "the inputs are too small to gain"
 _REPEATABLE = "a checkpoint could repeat it outside the model's call"
-_TORCH = str(Path(torch.__file__).parent)
+_NUMPYS_KEYWORDS = {"axis", "a", "x", "x1", "x2"}  # which torch takes in place of its own
 
 Outcomes = dict[tuple[str, str], None]  # pairs of a function and how it ran, in order
 # Of the last call that started at each module.
@@ -33,31 +32,27 @@ last_outcomes: weakref.WeakKeyDictionary[Any, Outcomes] = weakref.WeakKeyDiction
 _widths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
-def torchs_own(function: Any) -> Any:
-    """None for a function that was put in the place of torch's."""
-    is_foreign = type(function) is FunctionType and _TORCH not in function.__code__.co_filename
-    return None if is_foreign else function
-
-
-FUNCTIONAL = {name: torchs_own(one) for name, one in vars(functional).items() if callable(one)}
-
-
 class Scope(TorchFunctionMode):
     is_on = False
 
-    def __init__(self, drops: bool, outcomes: Outcomes) -> None:
-        self.outcomes = outcomes
+    def __init__(self, module: Any, drops: bool, outcomes: Outcomes) -> None:
+        self.module, self.outcomes = module, outcomes
         self.handlers = calls.WITH_DROPOUT if drops else calls.HANDLERS
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not is_dynamo_compiling() and function in self.handlers and not is_under_compile():
-            return self._offer(function, args, kwargs or {})
+        if not is_dynamo_compiling():
+            if function in self.handlers and not is_under_compile():
+                return self._offer(function, args, kwargs or {})
+            if function in FORGOTTEN_ARGUMENTS:
+                kwargs = torch_internals.forgotten_argument(function) | kwargs
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def _offer(self, function: Any, args: Any, kwargs: Any) -> Any:
         name, handler = self.handlers[function]
+        if not _NUMPYS_KEYWORDS.isdisjoint(kwargs):
+            return function(*args, **kwargs)
         out = _REPEATABLE if torch_internals.may_be_repeated() else handler(*args, **kwargs)
         if out is not None:
             if type(out) is not str:
@@ -74,12 +69,12 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def run_inside(module: Any, drops: bool, method: Any, args: Any, kwargs: Any) -> Any:
+def run_inside(
+    module: Any, drops: bool, method: Any, args: Any, kwargs: Any, is_forward: bool = True
+) -> Any:
     """`method(*args, **kwargs)`. Whether the mode is on depends on no earlier or outer call."""
     outer = thread.scope
-    scope = Scope(drops, {} if outer is None else outer.outcomes)
-    if outer is None:
-        last_outcomes[module] = scope.outcomes
+    scope = Scope(module, drops, {} if outer is None else outer.outcomes)
     suspended = torch_internals.pop_mode(Scope)
     try:
         thread.scope = scope
@@ -94,6 +89,9 @@ def run_inside(module: Any, drops: bool, method: Any, args: Any, kwargs: Any) ->
         torch_internals.remove_mode(scope)
         if suspended is not None:
             torch_internals.push_mode(suspended)
+        # A helper that calls nothing of ours leaves the record of the model's last real call.
+        if outer is None and (is_forward or (scope.is_on and scope.outcomes)):
+            last_outcomes[module] = scope.outcomes
 
 
 def run_outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -127,27 +125,27 @@ def _obstacle(module: Any, given: Iterable[Any]) -> str | None:
     if torch_internals.may_be_repeated():
         return _REPEATABLE
     # torch hands a mode whatever now has the function's name, so a wrapper would run twice.
-    if not FUNCTIONAL.items() <= vars(functional).items():
-        return "a function of torch.nn.functional is replaced"
+    if not originals.are_in_place():
+        return "a function of torch.nn.functional or a method of Tensor is replaced"
     return None
 
 
 def _is_small(module: Any, given: Iterable[Any]) -> bool:
     """Indices alone do not tell, as the model then has its graph and features elsewhere."""
-    held = _tensors_in(torch_internals.attributes_of(module), depth=0)
-    width, tells = _width_of(module), False
-    for tensor in (*_tensors_in(given), *(one for one in held if one.layout is not torch.strided)):
-        shape = tensor.shape
+    tensors, width = list(_tensors_in(given)), _width_of(module)
+    held = list(_tensors_in(torch_internals.attributes_of(module), depth=0))
+    for shape in (one.shape for one in (*tensors, *held)):
         if max(shape.numel(), max(shape, default=0) * width) >= FEWEST_NUMBERS:
             return False
-        tells = tells or tensor.is_floating_point() or len(shape) == 2 == shape[0]
-    return tells
+    return any(one.is_floating_point() or one.shape[:-1] == (2,) for one in tensors) or any(
+        one.layout is not torch.strided for one in held
+    )
 
 
 def _width_of(module: Any) -> int:
     """A guess at that of the hidden features. A lazy weight has no shape until it is used."""
     if module not in _widths:
-        weights = list(module.parameters())
+        weights = list(dict(torch.nn.Module.named_parameters(module)).values())
         if any(map(torch.nn.parameter.is_lazy, weights)):
             return 1
         _widths[module] = max((min(one.shape) for one in weights if one.dim() == 2), default=1)
@@ -161,9 +159,9 @@ def _tensors_in(values: Iterable[Any], depth: int = 3) -> Iterable[Tensor]:
         elif not depth:
             continue
         elif isinstance(value, (tuple, list)):
-            yield from _tensors_in(value[:16], depth - 1)  # a list may be a whole data set
+            yield from _tensors_in(islice(value, _MOST_ITEMS), depth - 1)
         elif type(value) is dict:
-            yield from _tensors_in(value.values(), depth - 1)
+            yield from _tensors_in(islice(value.values(), _MOST_ITEMS), depth - 1)
         elif hasattr(type(value), "stores"):  # PyG's Data and HeteroData
             for store in value.stores:
                 yield from _tensors_in(store.values(), depth - 1)

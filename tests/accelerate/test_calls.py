@@ -271,3 +271,24 @@ def test_the_report():
     ]
     with pytest.raises(TypeError, match="model must be a torch.nn.Module, got list"):
         report([])
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_a_product_from_the_right_has_torchs_strides(layout):
+    matrix, x = LAYOUTS[layout](adjacency()), features(WIDTH, NODES).detach()
+    assert accelerate(Calls(torch.mm))(x, matrix).stride() == torch.mm(x, matrix).stride()
+
+
+def test_numpys_keywords():
+    def scatter(x, index):
+        return torch.zeros_like(x).scatter_add_(axis=0, index=index.expand_as(x), src=x)
+
+    assert compare(scatter, features(1100, WIDTH), torch.randint(9, (1100, 1))) == {}
+
+
+def test_scattering_by_both_rows_sorts_each_once():
+    x, edges = features(1100, WIDTH), torch.randint(GRAPHS, (2, 1100))
+    model = accelerate(Calls(lambda x: [by_rows("sum")(x, row) for row in edges]))
+    with mock.patch.object(kernels, "prepare", wraps=kernels.prepare) as sorts:
+        model(x), model(x)
+    assert sorts.call_count == 2

@@ -5,6 +5,7 @@ import functools
 import gc
 import io
 import pickle
+import types
 import weakref
 from unittest import mock
 
@@ -18,7 +19,7 @@ import gcnkern
 from gcnkern import accelerate
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Sparse")
-X = torch.linspace(-1, 1, 2**17).view(-1, 64)
+X = torch.linspace(-1, 1, 600 * 64).view(-1, 64)
 
 
 def saved_and_loaded(module):
@@ -95,7 +96,7 @@ def test_a_parametrized_linear_and_its_copy(linear):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
 def test_a_copy_of_a_model_has_its_own_methods_and_dropout(duplicate):
-    net, x = accelerate(Net(), dropout=True), X[:600]
+    net, x = accelerate(Net(), dropout=True), X
     twin, block = duplicate((net, net.block))
     expected = seeded(net.block, x)
     torch.nn.init.zeros_(net.first.weight)
@@ -185,3 +186,92 @@ def test_torchscript_compiles_the_forward_that_is_there(dropout, monkeypatch):
 def test_a_bias_that_broadcasts(linear):
     linear.bias = torch.nn.Parameter(torch.ones(1))
     assert_close(linear(X), X @ linear.weight.t() + 1)
+
+
+class CopiesItself(Net):
+    def __deepcopy__(self, memo):
+        twin = object.__new__(type(self))
+        for name, value in vars(self).items():
+            setattr(twin, name, copy.deepcopy(value, memo))
+        return twin
+
+
+class AssignsItsState(Net):
+    def __setstate__(self, state):
+        self.__dict__ = state
+
+
+def with_an_alias():
+    net = Net()
+    net.forward = accelerate(net).block
+    return net
+
+
+def with_a_hook():
+    net = accelerate(Net())
+    net.call_block = net.block
+    return saved_and_loaded(net)
+
+
+def parametrized():
+    return torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(64, 64))
+
+
+@pytest.mark.parametrize(
+    "make", [CopiesItself, AssignsItsState, with_an_alias, with_a_hook, parametrized]
+)
+def test_models_with_their_own_ways(make):
+    net = accelerate(make().eval())
+    expected, twins = net(X), [copy.deepcopy(net)]
+    twins += [] if make is parametrized else [saved_and_loaded(net)]
+    for parameter in net.parameters():
+        torch.nn.init.ones_(parameter)
+    for twin in twins:
+        assert torch.equal(twin(X), expected) and verdicts(twin)
+
+
+@pytest.mark.parametrize("copied", [dict, dict.copy, lambda state: {**state}, copy.copy])
+def test_a_copy_of_the_attributes_computes_with_its_own(copied):
+    """As libraries for meta-learning clone a model."""
+    net, twin = accelerate(Net().eval()), object.__new__(Net)
+    state = vars(net)
+    twin.__dict__ = state.copy() if copied is dict.copy else copied(state)
+    twin._modules = dict(net._modules, first=torch.nn.Identity())
+    assert_close(twin.block(X), (net.adjacency @ X).tanh())
+    assert_close(twin(X), net.last(twin.block(X)))
+
+
+def test_a_forward_of_the_instances_own():
+    pyg = pytest.importorskip("torch_geometric.nn")
+    parts = [(torch.nn.Linear(64, 64), "x -> x"), (torch.nn.functional.dropout, "x -> x")]
+    model = accelerate(pyg.Sequential("x", parts), dropout=True)
+    twin = copy.deepcopy(model)
+    assert torch.equal(seeded(twin, X), seeded(model, X))
+    assert verdicts(model)["F.dropout"] == verdicts(twin)["F.dropout"] == "yes"
+
+
+def test_a_method_can_be_wrapped_and_bound_again():
+    net = accelerate(Net().eval())
+    expected, function = net(X), net.forward.__func__
+    net.forward = types.MethodType(lambda self, x: -function(self, x), net)
+    assert torch.equal(net(X), -expected)
+
+
+def test_torchscript_of_a_wrapper_that_passes_lookups_on():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return self._modules["inner"] if name == "inner" else getattr(self.inner, name)
+
+        def forward(self, x):
+            return -self.inner(x)
+
+    model = Wrapper(accelerate(torch.nn.Linear(64, 8)))
+    assert_close(torch.jit.script(model)(X), model(X))
+
+
+def test_dropout_keeps_the_strides_of_its_input(dropout):
+    assert dropout(X.t()).stride() == X.t().stride()

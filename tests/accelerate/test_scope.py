@@ -1,6 +1,8 @@
 """The function mode is on during the model's call alone, and steps aside where it is not sure."""
 
+import ast
 import copy
+import inspect
 import subprocess
 import sys
 import threading
@@ -18,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import gcnkern
 from gcnkern import accelerate
+from gcnkern._backend.torch_internals import FORGOTTEN_ARGUMENTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:.*torch.jit")
 
@@ -280,3 +283,49 @@ def test_it_needs_no_pyg():
         "print(gcnkern.report(model))"
     )
     assert "F.linear" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_a_wrapper_around_a_tensors_method_runs_once():
+    original = torch.Tensor.tanh
+    with mock.patch.object(torch.Tensor, "tanh", lambda x: 2 * original(x)):
+        assert "is replaced" in compare(Net(), features())["(functions)"]
+
+
+def test_a_weighted_loss_keeps_its_weights():
+    def loss(x, weight):
+        return F.l1_loss(x, x.detach().cos(), weight=weight)
+
+    assert compare(loss, features(), torch.rand(NODES, WIDTH)) == {}
+
+
+def test_we_know_each_argument_that_torch_forgets_to_give_a_mode():
+    forgotten = {}
+    for module in (F, torch.functional, torch._tensor, torch.nn.init):
+        for function in ast.walk(ast.parse(inspect.getsource(module))):
+            calls = ast.walk(function) if isinstance(function, ast.FunctionDef) else ()
+            for call in (one for one in calls if isinstance(one, ast.Call)):
+                if ast.unparse(call.func).endswith("handle_torch_function"):
+                    given = {name.id for name in ast.walk(call) if isinstance(name, ast.Name)}
+                    names = {one.arg for one in function.args.args + function.args.kwonlyargs}
+                    if names - given and "kwargs" not in given:
+                        forgotten[function.name] = " ".join(names - given)
+    known = {function.__name__: name for function, name in FORGOTTEN_ARGUMENTS.items()}
+    assert forgotten.items() <= known.items()
+
+
+def test_a_helper_leaves_the_report_and_a_large_argument_alone():
+    class Helped(Net):
+        def parameters(self, recurse=True):
+            return [{"params": list(super().parameters())}]
+
+        def count(self, table):
+            return len(table)
+
+    class Late(Helped):
+        def forward(self, x):
+            return self.block(x)
+
+    net = accelerate(Late())
+    net(features())
+    assert net.count(dict.fromkeys(range(10**5))) == 10**5
+    assert verdicts(net)["torch.sparse.mm"] == "yes"
