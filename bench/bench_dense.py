@@ -11,16 +11,19 @@ from torch import Tensor
 from bench.case import Case, matches
 from gcnkern._backend import kernels
 
-# Rows, inputs and outputs. The last two lie beyond the limits within which the layers use it.
+# Rows, inputs, outputs, and the percentage of zeros in x. Only on AMD do the layers take the last.
 _SHAPES = [
-    (600, 64, 64),
-    (2708, 1433, 16),
-    (20_000, 16, 4),
-    (20_000, 64, 64),
-    (20_000, 256, 40),
-    (20_000, 256, 256),
-    (20_000, 64, 2),
-    (5_000, 512, 512),
+    (600, 64, 64, 0),
+    (2708, 1433, 16, 0),
+    (2708, 1433, 16, 99),
+    (20_000, 16, 4, 0),
+    (20_000, 64, 64, 0),
+    (20_000, 256, 40, 0),
+    (20_000, 256, 256, 0),
+    (20_000, 256, 256, 75),
+    (20_000, 500, 256, 90),
+    (20_000, 64, 2, 0),
+    (5_000, 512, 512, 0),
 ]
 
 
@@ -30,11 +33,12 @@ def _one_dnn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 @pytest.mark.parametrize("shape", _SHAPES, ids=lambda shape: "x".join(map(str, shape)))
 @pytest.mark.parametrize("work", ["forward", "forward and backward"])
-def bench_dense(case: Case, work: str, shape: tuple[int, int, int]) -> None:
+def bench_dense(case: Case, work: str, shape: tuple[int, ...]) -> None:
     if case.device.type != "cpu":
         pytest.skip("only the CPU has a product of our own")
-    rows, inputs, outputs = shape
+    rows, inputs, outputs, zeros = shape
     x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs)
+    x *= torch.rand(rows, inputs) >= zeros / 100
     bias, grad = torch.randn(outputs), torch.randn(rows, outputs)
 
     def ours() -> Any:
@@ -52,4 +56,4 @@ def bench_dense(case: Case, work: str, shape: tuple[int, int, int]) -> None:
         rivals["oneDNN"] = partial(rival, _one_dnn)
     expected = (x.double() @ weight.double().t() + bias).numpy()
     case.race(f"dense product, {work}", ours, rivals, matches(expected))
-    case.note(graph=f"{rows} x {inputs}", real=False, width=outputs)
+    case.note(graph=f"{rows} x {inputs}, {zeros}% zeros", real=False, width=outputs)

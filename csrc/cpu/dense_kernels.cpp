@@ -9,6 +9,12 @@ namespace {
 
 void gemm(const Gemm& gemm) { (gemm.nonzeros.words ? gemm_skipping : gemm_block)(gemm); }
 
+// As from_bfloat16(to_bfloat16(value)), without moving any bits between lanes.
+GCNKERN_INLINE Floats rounded(Floats value) {
+  const Words bits = (Words)value, is_nan = (Words)(value != value);
+  return (Floats)(((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan) & 0xffff0000);
+}
+
 // `load(source, tail...)` gives one vector of a row.
 template <typename From, typename To, typename Load>
 GCNKERN_INLINE bool copy_with(const Copy copy, Range columns, const Load& load) {
@@ -21,8 +27,8 @@ GCNKERN_INLINE bool copy_with(const Copy copy, Range columns, const Load& load) 
     To* to = panel + row * copy.to.row_stride;
     const auto move = [&](int64_t at, auto... tail) GCNKERN_INLINE_LAMBDA {
       Floats value = load(from, at, tail...);
-      if (copy.rounds) value = from_bfloat16(to_bfloat16(value));
-      is_nonfinite |= (Words)(value - value != 0);
+      if (copy.rounds) value = rounded(value);
+      is_nonfinite |= (Words)(value - value);
       Simd<To>::store(to + (at - columns.begin), value, tail...);
     };
     for (int64_t at = columns.begin; at < whole; at += kLanes) move(at);

@@ -56,6 +56,7 @@ __attribute__((noinline)) void gemm_tile(const Tile tile, const Gemm& gemm, int6
     }
   }
   Lookahead lookahead = shared;
+#pragma GCC unroll 2
   for (int64_t left = gemm.depth; left > 0; --left) {
     lookahead.advance();
     Floats held[Tile::kCount];

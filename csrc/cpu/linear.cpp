@@ -13,8 +13,8 @@ constexpr int64_t kMostChunks = 64, kFewestChunkRows = 384, kFewestTaskRows = 48
 constexpr int64_t kMostPartialSums = 1 << 20;
 // Further threads take slices of x's columns, in multiples of every panel's width.
 constexpr int64_t kSliceColumns = 128;
-// A block's rows are packed only if so many rows of the result use them.
-constexpr int64_t kFewestUsesOfPacking = 32;
+// A block's rows are packed if they are wide, and so many rows of the result use them.
+constexpr int64_t kFewestPackedColumns = 128, kFewestUsesOfPacking = 32;
 constexpr float kOne = 1;
 
 int64_t weight_size(const Linear& linear) {
@@ -107,7 +107,8 @@ void add_outer_products(const Slab& left, const Slab& right, double share, float
   for (int64_t column = 0; column < right.stack.count(); ++column) {
     Panels<const float> b{right.of(column), width};
     bool is_finite = false;
-    if (skips || left.stack.joined_width() >= kFewestUsesOfPacking) {
+    if (skips ||
+        (width >= kFewestPackedColumns && left.stack.joined_width() >= kFewestUsesOfPacking)) {
       is_finite = dense().copy({right.height(),
                                 right.width(),
                                 Dtype::kFloat32,

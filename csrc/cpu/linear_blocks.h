@@ -136,9 +136,10 @@ double nonzero_share(const Stack& stack, int64_t rows) {
 
 // In the time of one vector's multiplication, an element costs about 0.8 to look at. One that is
 // not zero costs 3 more to find, and then its row of the other side is loaded for it alone.
+// With 16 lanes those rows overflow L1.
 bool repays_skipping(double share, int64_t width) {
   const double vectors = std::min<int64_t>(divide_up(width, dense().lanes), 8);
-  return 0.8 + share * 1.15 * (vectors + 3) < vectors;
+  return 0.8 + share * (dense().lanes > 8 ? 1.7 : 1.15) * (vectors + 3) < vectors;
 }
 
 // One worker's memory.

@@ -93,7 +93,7 @@ def _addmm(input: Any, mat1: Any = None, mat2: Any = None, *rest: Any, **scales:
     is_square = mat2.shape == (mat1.shape[1],) * 2 and mat2.device == mat1.device
     if input is not mat1 or not is_square or alpha == 0:  # torch then ignores the product's NaN
         return None
-    if dense.is_autocasting(input) or not _gains(input, mat2):
+    if not _gains(input, mat2):
         return _AS_FAST
     identity = torch.eye(len(mat2), dtype=mat2.dtype, device=mat2.device)
     return dense.own_linear(input, identity.mul_(beta).add(mat2, alpha=alpha).t(), None, 0, 0)

@@ -12,7 +12,7 @@ from scope_cases import NODES, WIDTH, Calls, Net, adjacency, compare, features, 
 import gcnkern
 from gcnkern import accelerate, report
 from gcnkern._backend import kernels
-from gcnkern._ops.dense import FASTER_ON
+from gcnkern._ops.dense import FASTER_ON, HAS_BFLOAT16_PRODUCTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -160,6 +160,19 @@ def test_dense_products(dense):
     found = compare(dense, features(2100, WIDTH), features(32, WIDTH))
     is_timed = gcnkern.backend() in FASTER_ON
     assert [verdict == "yes" for verdict in found.values()] == [is_timed]
+
+
+@pytest.mark.parametrize(
+    "dense", [F.linear, torch.matmul, lambda x, w: torch.addmm(x, x, w, beta=0.7, alpha=0.3)]
+)
+def test_dense_products_under_autocast(dense):
+    x, weight, model = features(), features(WIDTH, WIDTH), accelerate(Calls(dense))
+    with torch.autocast("cpu"):
+        found, expected = model(x, weight), dense(x, weight)
+    assert found.dtype is expected.dtype
+    assert_close(found, expected, torch.bfloat16)
+    is_ours = gcnkern.backend() in FASTER_ON and not HAS_BFLOAT16_PRODUCTS
+    assert [verdict == "yes" for verdict in verdicts(model).values()] == [is_ours]
 
 
 @pytest.mark.parametrize(

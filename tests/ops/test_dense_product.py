@@ -160,6 +160,16 @@ def test_rounding_gives_autocasts_numbers(instruction_set, zeros, create_graph, 
         assert torch.equal(ours, unrounded.bfloat16().to(ours.dtype))
 
 
+def test_rounding_keeps_nan_and_breaks_ties_as_torch_does(instruction_set):
+    bits = torch.tensor(
+        [0x7FFFFFFF, -1, 0x7F800001, 0x7F7FFFFF, 0x3F808000, 0x3F818000, 0x3F808001]
+    )
+    x = bits.int().view(torch.float32).unsqueeze(1)
+    for widens in (False, True):
+        y = dense.rounded_linear(x, torch.ones(1, 1), None, widens)
+        torch.testing.assert_close(y, x.bfloat16().to(y.dtype), rtol=0, atol=0, equal_nan=True)
+
+
 def under_autocast(linear, learners, loss_of):
     torch.manual_seed(0)
     leaves = [integers(*shape).sign() for shape in [(300, 24), (20, 24), (20,)]]
