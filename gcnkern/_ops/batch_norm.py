@@ -70,8 +70,9 @@ def _is_per_feature(vector: Tensor, width: int) -> bool:
 
 def _torch_standardized(x: Tensor, mean: Any, variance: Any, *rest: Any) -> Tensor:
     weight, bias, training, eps = rest
-    running = (None, None) if training else (mean, variance)
-    return torch.nn.functional.batch_norm(x, *running, weight, bias, training, eps=eps)
+    if training:
+        mean = variance = None
+    return torch.nn.functional.batch_norm(x, mean, variance, weight, bias, training, eps=eps)
 
 
 def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:

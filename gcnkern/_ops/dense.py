@@ -130,17 +130,20 @@ def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, x_terms: int, y_t
     """Only where `is_faster`. A transposed weight is not copied, and neither is its gradient."""
     if is_autocasting(x):
         return split(rounded_linear(join(x, x_terms), weight, bias, False), y_terms)
-    transposed = not weight.is_contiguous()
-    return _product(x, weight.t() if transposed else weight, bias, x_terms, y_terms, transposed)
+    return _product(*_operands(x, weight), bias, x_terms, y_terms, not weight.is_contiguous())
 
 
 def rounded_linear(x: Tensor, weight: Tensor, bias: Tensor | None, widens: bool) -> Any:
     """Autocast's numbers, where `is_faster`. They are stored as float32 if it `widens`."""
-    transposed = not weight.is_contiguous()
-    matrix = weight.t() if transposed else weight
+    (x, matrix), transposed = _operands(x, weight), not weight.is_contiguous()
     if not torch.is_grad_enabled():
         return kernels.dense_rounded(x, matrix, bias, transposed, widens, False)[0]
     return _Rounded.apply(x, matrix.clone(), bias, transposed, widens)[0]
+
+
+def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """torch saves the copy that flattening a strided `x` makes, so the caller may edit `x`."""
+    return x.contiguous(), weight if weight.is_contiguous() else weight.t()
 
 
 class _Rounded(torch.autograd.Function):

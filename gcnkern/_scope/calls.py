@@ -166,7 +166,7 @@ def _pool(target: Any, dim: Any, index: Any, x: Any, reduction: str) -> Any:
 def _batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any) -> Any:
     """torch hands over every option, by name."""
     names = "weight", "bias", "training", "momentum", "eps"
-    arguments = input, running_mean, running_var, *map(options.get, names)
+    arguments: Any = input, running_mean, running_var, *map(options.get, names)
     if input.numel() < FEWEST_STANDARDIZED or not batch_norm.suits(*arguments):
         return _AS_FAST
     return batch_norm.batch_norm(*arguments)

@@ -170,6 +170,16 @@ def test_rounding_keeps_nan_and_breaks_ties_as_torch_does(instruction_set):
         torch.testing.assert_close(y, x.bfloat16().to(y.dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_strided_batch_may_be_edited_as_after_torchs_product(rounds):
+    x, weight = integers(300, 2, 8).bfloat16(), integers(8, 8).requires_grad_()
+    x = (x if rounds else x.float()).transpose(0, 1)
+    expected = x.float().sum((0, 1)).to(x.dtype).float().expand(8, 8)
+    with torch.autocast("cpu", torch.bfloat16, rounds):
+        x += dense.own_linear(x, weight, None, 0, 0)
+    assert torch.equal(torch.autograd.grad(x.sum(), weight)[0], expected)
+
+
 def under_autocast(linear, learners, loss_of):
     torch.manual_seed(0)
     leaves = [integers(*shape).sign() for shape in [(300, 24), (20, 24), (20,)]]
