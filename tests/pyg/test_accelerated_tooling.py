@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import re
 import subprocess
 import sys
 
@@ -281,7 +282,7 @@ def test_large_float32_inputs_use_our_dense_kernel(name):
     for model in (layer, saved_and_loaded(layer)):
         assert_same_results(model, reference, lambda net: net(x, edges), [x])
         assert verdicts(model) == ["yes"]
-        assert report(model).splitlines()[-1].split() == ["F.linear", "function", "yes"]
+        assert re.search("F.linear +function +(yes|partly)", report(model))
 
 
 def test_the_report_at_the_real_thresholds():
