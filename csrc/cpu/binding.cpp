@@ -261,17 +261,25 @@ std::tuple<Tensor, Tensor, Tensor> dense_backward(Tensor grad, Tensor x, Tensor 
 }
 
 Convolution convolution_of(Call& args, const Tensor& x, const Tensors& weights, int64_t first) {
-  STD_TORCH_CHECK(x.dim() == 2 && x.numel() > 0, "gcnkern: x must be a non-empty matrix");
+  const Signals signals = signals_of(x);
+  STD_TORCH_CHECK(x.numel() > 0, "gcnkern: x must not be empty");
   STD_TORCH_CHECK(first == 0 ? weights.size() >= 2 : first == 1 && weights.size() == 1,
                   "gcnkern: a layer has order 1 alone, or at least two orders from 0");
   const Shape shape = shape_of(weights[0]);
-  Convolution layer{first, {}, x.size(1), shape.empty() ? 0 : shape[0], floats(args, x, "x")};
+  const int64_t outputs = shape.empty() ? 0 : shape[0];
+  Convolution layer{first, {}, signals.width, outputs, floats(args, x, "x"), signals.batch};
   for (const Tensor& weight : weights) {
     STD_TORCH_CHECK(layer.outputs > 0 && shape_of(weight) == (Shape{layer.outputs, layer.inputs}),
                     "gcnkern: the weights must be equal matrices of ", layer.inputs, " columns");
     layer.weights.push_back(floats(args, weight, "each weight"));
   }
   return layer;
+}
+
+Shape output_shape(const Tensor& x, const Convolution& layer) {
+  Shape shape = shape_of(x);
+  shape.back() = layer.outputs;
+  return shape;
 }
 
 Tensor csr_convolve(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
@@ -281,7 +289,7 @@ Tensor csr_convolve(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
   const Convolution layer = convolution_of(args, x, weights, first);
   const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
   const auto* shift = static_cast<const float*>(args.weights(bias, "bias", layer.outputs));
-  Tensor y = args.empty({op.csr.rows, layer.outputs});
+  Tensor y = args.empty(output_shape(x, layer));
   convolve(args.backend.pool, op, layer, shift, written(y), args);
   return y;
 }
@@ -292,14 +300,13 @@ Tensors csr_convolve_backward(Tensor offsets, Tensor columns, Tensor plan, Tenso
   Call args(x);
   const Convolution layer = convolution_of(args, x, weights, first);
   const Operator op = args.square(offsets, columns, plan, values, diagonal, x);
-  STD_TORCH_CHECK(shape_of(grad) == (Shape{op.csr.rows, layer.outputs}),
-                  "gcnkern: grad has the wrong shape");
+  STD_TORCH_CHECK(shape_of(grad) == output_shape(x, layer), "gcnkern: grad has the wrong shape");
   Tensors results;
   const auto output = [&](const Shape& shape) {
     return written(results.emplace_back(args.empty(shape)));
   };
   ConvolutionGradients to{};
-  if (to_x) to.x = output({op.csr.rows, layer.inputs});
+  if (to_x) to.x = output(shape_of(x));
   while (to_weights && to.weights.size() < weights.size()) {
     to.weights.push_back(output({layer.outputs, layer.inputs}));
   }

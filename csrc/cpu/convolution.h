@@ -1,6 +1,7 @@
 // A whole layer in float32: y = sum of T_k(A) x weight_k^T, plus bias, over some orders k.
 //
 // The last sparse product goes a block of rows at a time into the dense one, and is never stored.
+// A batch goes a few signals at a time, so that their terms are used while they are in cache.
 #pragma once
 
 #include "cpu/linear.h"
@@ -13,6 +14,7 @@ struct Convolution {
   std::vector<const float*> weights;  // each packed as [outputs, inputs]
   int64_t inputs, outputs;
   float* x;  // packed, as are y and the gradients
+  int64_t batch;
 };
 
 void convolve(const ThreadPool&, const Operator&, const Convolution&, const float* bias, float* y,

@@ -153,7 +153,7 @@ def _fake_convolve_backward(
 ) -> list[Tensor]:
     to_x, to_weights, to_bias = wanted
     shapes = [x.shape] * to_x + [weights[0].shape] * (len(weights) * to_weights)
-    return [x.new_empty(shape) for shape in shapes + [grad.shape[1:]] * to_bias]
+    return [x.new_empty(shape) for shape in shapes + [grad.shape[-1:]] * to_bias]
 
 
 spmm = define(
@@ -274,7 +274,7 @@ dense_rounded = define(
 outruns_blas = define("dense_outruns_blas(Tensor x, int outputs) -> bool", None)
 convolve = define(
     f"csr_convolve({_OPERATOR}, Tensor x, Tensor[] weights, Tensor? bias, int first) -> Tensor",
-    _on_operator(lambda rows, x, weights, *_: x.new_empty((rows, weights[0].shape[0]))),
+    _on_operator(lambda _, x, weights, *__: x.new_empty((*x.shape[:-1], weights[0].shape[0]))),
 )
 # On the transposed operator. Returns those wanted of the gradients to x, each weight and the bias.
 convolve_backward = define(

@@ -18,6 +18,10 @@ from gcnkern._ops.renumbering import planned
 
 # About as many multiplications in a sparse product as take the time of its Python.
 _WORK_OF_A_CALL = 2**19
+# A batch of narrower terms runs faster in parts, where one dense product takes them all.
+_NARROWEST_BATCH = 16
+# In a batch, terms that stay in cache repay one more sparse multiplication for this many dense.
+_DENSE_PER_SPARSE = 16
 
 
 def convolve(
@@ -26,18 +30,20 @@ def convolve(
     """`weights[i]` is [outputs, inputs], and belongs to the order `first + i`."""
     if not weights[0].requires_grad and any(weight.requires_grad for weight in weights):
         x = x.clone()  # PyG saves `x` for order 0 alone, so its caller may edit it
+    outputs, inputs = weights[0].shape
     if not (
-        x.dim() == 2
+        (x.dim() == 2 or (not first and min(outputs, inputs) >= _NARROWEST_BATCH))
         and dense.suits(x, weights[0], len(weights))
-        and operator.pattern.by_row.offsets.shape[0] == x.shape[0] + 1
+        and operator.pattern.by_row.offsets.shape[0] == x.shape[-2] + 1
     ):
         return _in_parts(operator, x, bias, first, *weights)
     learns = x.requires_grad or weights[0].requires_grad
     if torch.is_grad_enabled() and (learns or _learns(operator)):
-        outputs, inputs = weights[0].shape
         if not _repays_native_backward(operator, x, outputs, inputs, len(weights)):
             return _in_parts(operator, x, bias, first, *weights)
-        if weights[0].requires_grad and (outputs > inputs or (outputs == inputs and not first)):
+        if x.dim() > 2 and not x.is_contiguous():
+            x = x.contiguous()  # torch saves a packed copy too, so its caller may edit `x`
+        elif weights[0].requires_grad and (outputs > inputs or (outputs == inputs and not first)):
             x = x.clone()  # in parts such a layer does not save `x`, so its caller may edit it
     return _fused(operator, x, bias, first, *weights)
 
@@ -66,7 +72,13 @@ def _repays_native_backward(
         return False
     if outputs < inputs or (outputs == inputs and x.requires_grad):
         return True
-    return not is_tracing() and operator.weight.shape[0] * outputs * count < _WORK_OF_A_CALL
+    if is_tracing():
+        return False
+    edges = operator.weight.shape[0]
+    if x.dim() == 2:
+        return edges * outputs * count < _WORK_OF_A_CALL
+    widening = outputs - inputs * x.requires_grad
+    return _DENSE_PER_SPARSE * edges * widening <= x.shape[-2] * inputs * outputs
 
 
 def _in_parts(operator: Operator, x: Tensor, bias: Any, first: int, *weights: Tensor) -> Tensor:
@@ -97,17 +109,21 @@ def _kernel(operator: Operator, x: Tensor, bias: Any, first: int, *weights: Tens
     return kernels.convolve(*planned(operator, x), x, weights, bias, first)
 
 
+def _rows(features: Tensor) -> Tensor:
+    return features.reshape(-1, features.shape[-1])
+
+
 def _backward(grad: Tensor, call: Any, wanted: set[str]) -> dict[str, Any]:
     operator, x, _, first, weights, _, _ = call
     if wanted == {"bias"}:
-        return {"bias": grad.sum(0)}
+        return {"bias": products.bias_gradient(grad)}
     to_x, to_weights, to_bias = "x" in wanted, "weights" in wanted, "bias" in wanted
     if dense.needs_torchs_backward(grad) or is_batched_gradient(grad):
         terms = recurrences.basis(operator.t(), grad, first + len(weights), False).unbind()[first:]
         return {
             "x": to_x and sum(term @ weight for term, weight in zip(terms, weights, strict=True)),
-            "weights": to_weights and [term.t() @ x for term in terms],
-            "bias": to_bias and grad.sum(0),
+            "weights": to_weights and [_rows(term).t() @ _rows(x) for term in terms],
+            "bias": to_bias and products.bias_gradient(grad),
         }
     operands = (
         or_blank(x, grad),

@@ -18,11 +18,11 @@ uses_own_product = pytest.mark.skipif(
 )
 
 
-def problem(nodes, inputs, outputs, count):
+def problem(nodes, inputs, outputs, count, batch=()):
     edges = torch.randint(nodes, (2, 4 * nodes))
     graph = scaled_laplacian(Graph.from_edge_index(edges, num_nodes=nodes), "rw", 2.5)
     weights = [torch.randn(outputs, inputs) for _ in range(count)]
-    return graph, [torch.randn(nodes, inputs), torch.randn(outputs), *weights]
+    return graph, [torch.randn(*batch, nodes, inputs), torch.randn(outputs), *weights]
 
 
 def assert_near(found, expected):
@@ -68,9 +68,25 @@ def test_features_that_are_mostly_zeros(first, count):
         assert_near(natively(*arguments), in_float64(*arguments))
 
 
+@pytest.mark.parametrize(("first", "count"), ORDERS[::3])
+@pytest.mark.parametrize(("inputs", "outputs"), [(9, 9), (12, 5)])
+@pytest.mark.parametrize(
+    ("batch", "nodes"), [((2, 3), 5), ((37,), 50), ((3,), 800), ((70,), 770)], ids=str
+)
+def test_a_batch_on_any_number_of_threads(batch, nodes, inputs, outputs, first, count, set_threads):
+    graph, tensors = problem(nodes, inputs, outputs, count, batch)
+    arguments, results = (graph, tensors, first, torch.randn(*batch, nodes, outputs)), []
+    for threads in (1, 2, 5):
+        set_threads(threads)
+        results.append(natively(*arguments))
+    torch.testing.assert_close(results[1:], [results[0]] * 2, rtol=0, atol=0)
+    assert_near(results[0], in_float64(*arguments))
+
+
+@pytest.mark.parametrize("batch", [(), (11,)], ids=str)
 @pytest.mark.parametrize("wanted", list(itertools.product([False, True], repeat=3)), ids=str)
-def test_each_gradient_alone(wanted):
-    arguments = *problem(300, 9, 9, 2), 0, torch.randn(300, 9)
+def test_each_gradient_alone(wanted, batch):
+    arguments = *problem(300, 9, 9, 2, batch), 0, torch.randn(*batch, 300, 9)
     kept = [True, wanted[0], wanted[1], wanted[1], wanted[2]]
     expected = list(itertools.compress(natively(*arguments), kept))
     torch.testing.assert_close(natively(*arguments, wanted), expected, rtol=0, atol=0)
@@ -88,9 +104,14 @@ def test_same_bits_on_any_number_of_threads(first, count, set_threads):
 @uses_own_product
 @pytest.mark.parametrize("order", ["first", "second", "batched"])
 @pytest.mark.parametrize("frozen", [None, 0, 1, 2])
-@pytest.mark.parametrize(("first", "count"), ORDERS[:3:2])
-def test_derivatives(first, count, frozen, order):
-    (graph, tensors), grads = problem(30, 8, 8, count), torch.randn(2, 30, 8)
+@pytest.mark.parametrize(
+    ("first", "count", "batch", "width"),
+    [(1, 1, (), 8), (0, 3, (), 8), (0, 3, (2, 3), 64)],
+    ids=str,
+)
+def test_derivatives(first, count, batch, width, frozen, order):
+    graph, tensors = problem(30, width, width, count, batch)
+    grads = torch.randn(2, *batch, 30, width)
 
     def results(dtype):
         x, bias, *weights = inputs = [tensor.to(dtype, copy=True) for tensor in tensors]
@@ -115,7 +136,7 @@ def test_derivatives(first, count, frozen, order):
         (torch.ones(3, 2), [torch.ones(4, 3)], 1, "of 2 columns"),
         (torch.ones(3, 2), [torch.ones(4, 2).double()], 1, "each weight must be Float"),
         (torch.ones(4, 2), [torch.ones(4, 2)], 1, "3 rows but the features have 4"),
-        (torch.ones(1, 3, 2), [torch.ones(4, 2)], 1, "non-empty matrix"),
+        (torch.ones(0, 3, 2), [torch.ones(4, 2)], 1, "must not be empty"),
     ],
 )
 def test_the_op_refuses_what_does_not_fit(x, weights, first, message):
@@ -158,3 +179,20 @@ def test_the_input_may_be_edited_where_the_layer_has_no_need_of_it(name, learns)
     loss = layer(hidden, edges).square().sum()
     hidden += 1
     torch.testing.assert_close(torch.autograd.grad(loss, leaves), expected)
+
+
+@uses_own_product
+@pytest.mark.parametrize(("outputs", "is_transposed"), [(16, True), (32, True), (32, False)])
+def test_a_batch_may_be_edited_where_the_layer_has_no_need_of_it(outputs, is_transposed):
+    layer, edges = ChebConv(32, outputs, 3), torch.randint(20, (2, 60))
+    leaf = torch.randn(20, 20, 32, requires_grad=True)
+
+    def gradients(edits):
+        x = (leaf.transpose(0, 1) if is_transposed else leaf).clone()
+        y = layer(x, edges)
+        if edits:
+            x.zero_()
+        return torch.autograd.grad(y.square().sum(), [leaf, *layer.parameters()])
+
+    assert "csr_convolve_backward" in kernels_run(lambda: gradients(False))
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
