@@ -12,7 +12,7 @@ from bench.graphs import EdgeList
 from gcnkern import reference
 
 
-@pytest.fixture(params=[1, 3, 10])
+@pytest.fixture(params=[1, 10])
 def copies(request: pytest.FixtureRequest, case: Case) -> EdgeList:
     """Copies of one graph, with a hundredth of the edges sent from any node at all."""
     path = graphs.data_file("web_cnr2000")

@@ -50,6 +50,7 @@ def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
         machine_info["cpu"].get("brand_raw", machine_info["machine"]),
         f"{torch.get_num_threads()} threads",
         f"{gcnkern.backend()} kernels",
+        f"torch on {torch.backends.cpu.get_cpu_capability()}",
         f"{allocator.in_use()} allocator",
         *(f"{module.__name__} {module.__version__}" for module in (torch, scipy, torch_geometric)),
     ]

@@ -6,6 +6,7 @@ autograd, so it does not change what a call saves either.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gcnkern import _cache
@@ -17,8 +18,8 @@ from gcnkern._ops.operator import Operator
 _FEWEST_EDGES = 2**15
 # Only wider rows, or as many products in one call, repay the search for neighbours.
 _NARROW_BYTES, _LONG_FILTER = 64, 5
-# A plan takes about as long as products over this many feature columns, without and with a search.
-COLUMNS_TO_REPAY = 256, 4096
+# A plan takes one thread as long as about this many columns of products, without and with a search.
+COLUMNS_TO_REPAY = 128, 2048
 
 
 class Trial:
@@ -26,6 +27,10 @@ class Trial:
 
     columns = 0
     plan: Tensor | None = None
+
+
+def _new_trials() -> tuple[Trial, Trial]:
+    return Trial(), Trial()
 
 
 def planned(operator: Operator, x: Tensor, products: int = 1) -> tuple[Any, ...]:
@@ -36,14 +41,15 @@ def planned(operator: Operator, x: Tensor, products: int = 1) -> tuple[Any, ...]
         or values is not operator.weight_by_row  # only numbers that are final are kept sorted
         or operator.weight.requires_grad
         or not devices.is_free_to_read(x)
-        or is_batched_gradient(x)
     ):
         return arguments
     searches = x.shape[-1] * x.itemsize > _NARROW_BYTES or products >= _LONG_FILTER
     # An unweighted graph and its transpose have the same sorted weights.
-    trial = _cache.recall((values, offsets), None, (), lambda: (Trial(), Trial()))[searches]
+    trial = _cache.recall((values, offsets), None, (), _new_trials)[searches]
     if trial.plan is None:
-        if trial.columns <= COLUMNS_TO_REPAY[searches]:
+        if is_batched_gradient(x):
+            return arguments
+        if trial.columns <= COLUMNS_TO_REPAY[searches] * torch.get_num_threads():
             trial.columns += products * x.numel() // max(x.shape[-2], 1)
             return arguments
         trial.plan = kernels.schedule(*arguments, x, searches)

@@ -170,7 +170,8 @@ def test_second_derivatives_pass_through_it(monkeypatch):
     [(mesh, True), (communities, True), (at_random, False), (lambda: mesh(False), False)],
     ids=["mesh", "communities", "random", "mesh in order"],
 )
-def test_wide_rows_get_a_plan_after_enough_use_if_it_saves_misses(make, has_plan):
+def test_wide_rows_get_a_plan_after_enough_use_if_it_saves_misses(make, has_plan, set_threads):
+    set_threads(2)
     graph, x = make(), torch.ones(NODES, 512)
     with torch.inference_mode():
         for _ in range(9):

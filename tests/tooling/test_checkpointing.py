@@ -172,7 +172,10 @@ def test_earlier_calls_change_neither_the_result_nor_what_is_saved(name, device)
 
 @pytest.mark.parametrize("is_kept", [True, False], ids=["kept", "made anew"])
 @pytest.mark.parametrize("learns", [False, True], ids=["fixed", "learned"])
-def test_a_filter_that_is_renumbered_between_forward_and_backward(is_kept, learns, monkeypatch):
+def test_a_filter_that_is_renumbered_between_forward_and_backward(
+    is_kept, learns, monkeypatch, set_threads
+):
+    set_threads(2)
     searches = []
     search = kernels.schedule
     monkeypatch.setattr(
