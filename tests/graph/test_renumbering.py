@@ -131,19 +131,6 @@ def test_a_bank_keeps_its_bits(make, width, monkeypatch):
     assert len(plans_of(graph)[True])
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(3, 1), (1, 3)])
-def test_a_bank_keeps_its_bits(outputs, inputs, monkeypatch):
-    graph = gcnkern.scaled_laplacian(mesh(directed=True))
-    operator = matrix_of(graph).operator_in(torch.float32)
-    coefficients = torch.randn(11, outputs, inputs, requires_grad=True)
-
-    def run(x, coefficients):
-        return recurrences.filter(operator, x, coefficients, False)
-
-    assert_a_plan_changes_no_bit(monkeypatch, run, features(inputs, 2, NODES, 40), coefficients)
-    assert len(plans_of(graph)[True])
-
-
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_a_basis_keeps_its_bits(interleaved, monkeypatch):
     graph = gcnkern.scaled_laplacian(mesh())
