@@ -3,16 +3,13 @@
 The arithmetic is sequential float64 on the CPU, so a seed gives one hierarchy on every machine.
 """
 
-import importlib
-from types import ModuleType
-
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
 from gcnkern import _checks
-from gcnkern._backend import libraries
+from gcnkern._backend import selection
 from gcnkern._graph.graph import Graph, computed_from, matrix_of
 
 
@@ -71,18 +68,30 @@ def _match(rows: Tensor, columns: Tensor, weight: Tensor, nodes: int, seed: int)
         raise ValueError(f"graph's weights must be finite and not negative, got {bad[0]}")
     matrix = scipy.sparse.csr_array((values, (rows.numpy(), columns.numpy())), (nodes, nodes))
     matrix = matrix + matrix.T  # an edge joins its ends whichever way it points
-    arrays = matrix.indptr, matrix.indices.astype(np.int32, copy=False), matrix.data
-    return torch.from_numpy(_host_module().match_heavy_edges(*arrays, seed))
+    library = selection.cpu_library()
+    match = library.match_heavy_edges if library else _match_in_python
+    return torch.from_numpy(match(matrix, seed))
 
 
-def _host_module() -> ModuleType:
-    # Imported late, so that all else works without it.
-    try:
-        return importlib.import_module("gcnkern._host")
-    except ImportError as error:
-        if old := libraries.outdated_runtime("gcnkern._host", error):
-            raise ImportError(f"coarsen cannot run: {old.cause}. {old.cure}") from None
-        raise ImportError(
-            f"coarsen needs the native module gcnkern._host ({error}). Install pybind11 and"
-            " Python's headers, and build gcnkern again under this Python"
-        ) from None
+def _match_in_python(matrix: scipy.sparse.csr_array, seed: int) -> np.ndarray:
+    """The clusters that `csrc/cpu/matching.cpp` gives, which explains each step."""
+    nodes = matrix.shape[0]
+    bits = np.uint64(seed) + np.arange(1, nodes, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    order = list(range(nodes))
+    for left, random in zip(range(nodes, 1, -1), bits.tolist(), strict=True):
+        order[left - 1], order[random % left] = order[random % left], order[left - 1]
+
+    rows, degrees = matrix.tolil(), (matrix @ np.ones(nodes)).tolist()
+    leaders: dict[int, int] = {}  # the first member of each matched node's cluster
+    for node in sorted(order, key=lambda node: len(rows.rows[node])):
+        if node not in leaders:
+            scores = {
+                other: weight / degrees[node] + weight / degrees[other]
+                for other, weight in zip(rows.rows[node], rows.data[node], strict=True)
+                if other != node and other not in leaders and weight > 0
+            }
+            partner = max(scores, key=scores.__getitem__, default=node)
+            leaders[node] = leaders[partner] = min(node, partner)
+    return np.unique([leaders[node] for node in range(nodes)], return_inverse=True)[1]

@@ -32,24 +32,38 @@ def choose_cuda(
     env: Mapping[str, str], torch_cuda: str | None, visible_gpus: Callable[[], list[int]]
 ) -> CudaChoice:
     """`torch_cuda` is `torch.version.cuda`. Raises if CUDA was asked for and cannot be built."""
-    mode = env.get("GCNKERN_CUDA") or "auto"
-    arch_list = env.get("TORCH_CUDA_ARCH_LIST", "").strip()
-    if mode not in ("auto", "1", "0"):
-        raise BuildError(f"GCNKERN_CUDA={mode!r} is not a valid setting", "Use auto, 1 or 0")
-    if mode == "0":
+    request = cuda_request(env)
+    if env.get("GCNKERN_CUDA") == "0":
         return CudaChoice(None, "GCNKERN_CUDA=0 turned it off")
     try:
         nvcc, version = _matching_nvcc(env, torch_cuda)
-        archs, reason = _choose_archs(nvcc, arch_list, visible_gpus)
+        archs, reason = _choose_archs(nvcc, _arch_list(env), visible_gpus)
     except BuildError as obstacle:
-        if mode == "auto" and not arch_list:
-            return CudaChoice(None, obstacle.cause)
-        request = "GCNKERN_CUDA=1" if mode == "1" else f"TORCH_CUDA_ARCH_LIST={arch_list!r}"
-        raise BuildError(
-            f"{request} asks for the CUDA kernels, but {obstacle.cause}",
-            f"{obstacle.cure}; or set GCNKERN_CUDA=0 to build for the CPU only",
-        ) from None
+        if request:
+            raise unmet(request, obstacle) from None
+        return CudaChoice(None, obstacle.cause)
     return CudaChoice(CudaTarget(nvcc, version, archs), reason)
+
+
+def cuda_request(env: Mapping[str, str]) -> str | None:
+    """The setting that asks for CUDA, if one does."""
+    mode = env.get("GCNKERN_CUDA") or "auto"
+    if mode not in ("auto", "1", "0"):
+        raise BuildError(f"GCNKERN_CUDA={mode!r} is not a valid setting", "Use auto, 1 or 0")
+    if mode == "auto" and _arch_list(env):
+        return f"TORCH_CUDA_ARCH_LIST={_arch_list(env)!r}"
+    return "GCNKERN_CUDA=1" if mode == "1" else None
+
+
+def unmet(request: str, obstacle: BuildError) -> BuildError:
+    return BuildError(
+        f"{request} asks for the CUDA kernels, but {obstacle.cause}",
+        f"{obstacle.cure}; or set GCNKERN_CUDA=0 to build for the CPU only",
+    )
+
+
+def _arch_list(env: Mapping[str, str]) -> str:
+    return env.get("TORCH_CUDA_ARCH_LIST", "").strip()
 
 
 def _choose_archs(

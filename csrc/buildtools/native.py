@@ -1,22 +1,38 @@
-"""Builds the native libraries, and records what was decided for gcnkern/_libraries.py to read."""
+"""Builds the native libraries, and records what was decided for the package to read at import."""
 
 import json
 import os
 import subprocess
-import sysconfig
 from pathlib import Path
 from typing import Any
 
-from csrc.buildtools import BuildError, recipes, runner
-from csrc.buildtools.cuda_choice import CudaChoice, choose_cuda
+from csrc.buildtools import BuildError, compiler, recipes, runner
+from csrc.buildtools.cuda_choice import CudaChoice, choose_cuda, cuda_request, unmet
 
 
 def build_into(package: Path) -> None:
+    package.mkdir(parents=True, exist_ok=True)
+    obstacle = compiler.obstacle()
+    record = _leave_out_kernels(package, obstacle) if obstacle else _build_kernels(package)
+    runner.replace_file(package / "_build.json", json.dumps(record, indent=2).encode())
+
+
+def _leave_out_kernels(package: Path, obstacle: BuildError) -> dict[str, Any]:
+    if request := cuda_request(os.environ):
+        raise unmet(request, obstacle)
+    cause = f"the kernels were not built, because {obstacle.cause}"
+    cure = f"{obstacle.cure}; or set GCNKERN_BACKEND=torch to keep the fallback with no warning"
+    _say(f"installing the slow torch fallback: {cause}. {cure}.")
+    _remove_libraries(package, keep=[])
+    return {"fallback": {"cause": cause, "cure": cure}}
+
+
+def _build_kernels(package: Path) -> dict[str, Any]:
     torch_root, torch_version, torch_cuda = _installed_torch()
     cuda = choose_cuda(os.environ, torch_cuda, _visible_gpus)
     record: dict[str, Any] = {
         "torch": torch_version,
-        "compiler": _compiler_version(),
+        "compiler": compiler.version(),
         "instruction_sets": list(recipes.instruction_sets()),
         "cuda": _cuda_record(cuda),
     }
@@ -27,28 +43,19 @@ def build_into(package: Path) -> None:
     else:
         _say(f"CUDA kernels: left out, because {cuda.reason}")
 
-    package.mkdir(parents=True, exist_ok=True)
     _build(recipes.cpu_recipe(torch_root), package, "GCC or Clang with C++17 is needed")
-    _build_host_module(package)
     if cuda.target:
         cure = "Set GCNKERN_CUDA=0 to build for the CPU only"
         _build(recipes.cuda_recipe(torch_root, cuda.target), package, cure)
-    else:
-        (package / "_cuda.so").unlink(missing_ok=True)
-    runner.replace_file(package / "_build.json", json.dumps(record, indent=2).encode())
+    _remove_libraries(package, keep=["_cpu.so", "_cuda.so"] if cuda.target else ["_cpu.so"])
+    return record
 
 
-def _build_host_module(package: Path) -> None:
-    """Only `coarsen` needs it, so missing headers do not stop the build."""
-    try:
-        import pybind11
-    except ImportError:
-        return _say("coarsen: left out, because pybind11 is not installed")
-    python = Path(sysconfig.get_path("include"))
-    if not (python / "Python.h").exists():
-        return _say(f"coarsen: left out, because {python} holds no Python.h")
-    recipe = recipes.host_recipe([Path(pybind11.get_include()), python])
-    _build(recipe, package, "pybind11 2.13 or later is needed")
+def _remove_libraries(package: Path, keep: list[str]) -> None:
+    """What an earlier build left would otherwise be installed."""
+    for library in package.glob("_*.so"):
+        if library.name not in keep:
+            library.unlink()
 
 
 def _installed_torch() -> tuple[Path, str, str | None]:
@@ -69,14 +76,6 @@ def _visible_gpus() -> list[int]:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     capabilities = map(torch.cuda.get_device_capability, range(count))
     return [10 * major + minor for major, minor in capabilities]
-
-
-def _compiler_version() -> str:
-    try:
-        return subprocess.check_output([*recipes.cxx(), "--version"], text=True).splitlines()[0]
-    except (OSError, subprocess.CalledProcessError) as error:
-        cure = "Install g++ or clang++, or name one in CXX"
-        raise BuildError(f"the C++ compiler does not run ({error})", cure) from None
 
 
 def _cuda_record(cuda: CudaChoice) -> dict[str, Any]:

@@ -4,9 +4,9 @@ import hashlib
 import os
 import platform
 import shlex
-import sysconfig
 from pathlib import Path
 
+from csrc.buildtools.compiler import cxx
 from csrc.buildtools.cuda_choice import CudaTarget
 from csrc.buildtools.runner import Command, Recipe
 
@@ -15,10 +15,6 @@ _LANGUAGE = ["-std=c++17", "-O3", "-Icsrc", "-DTORCH_TARGET_VERSION=0x020a000000
 _HOST = ["-fPIC", "-fvisibility=hidden"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mbmi2"]
-
-
-def cxx() -> list[str]:
-    return shlex.split(os.environ.get("CXX") or "c++")
 
 
 def instruction_sets(machine: str = platform.machine()) -> dict[str, list[str]]:
@@ -63,19 +59,6 @@ def cuda_recipe(torch_root: Path, target: CudaTarget) -> Recipe:
     libraries = [f"-L{torch_root / 'lib'}", "-ltorch_cuda", "-ltorch_cpu", "--cudart=static"]
     libraries += ["-Xlinker=--exclude-libs=ALL", "-Xlinker=--no-undefined"]
     return Recipe(objects, _link([*target.nvcc, *archs], objects, libraries, folder / "_cuda.so"))
-
-
-def host_recipe(headers: list[Path]) -> Recipe:
-    """The pybind11 module. Unlike the libraries, it is tied to the Python that builds it."""
-    includes = [flag for folder in headers for flag in ("-isystem", str(folder))]
-    compiler = [*cxx(), *_LANGUAGE, *_HOST, *includes, *_flags_from("CXXFLAGS")]
-    folder = _folder_for("host", compiler)
-    objects = [
-        _compile(compiler, source, folder / f"{source.name}.o")
-        for source in sorted(Path("csrc/host").glob("*.cpp"))
-    ]
-    module = folder / f"_host{sysconfig.get_config_var('EXT_SUFFIX')}"
-    return Recipe(objects, _link(cxx(), objects, _flags_from("LDFLAGS"), module))
 
 
 def _flags_from(variable: str) -> list[str]:

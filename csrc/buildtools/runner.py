@@ -1,6 +1,5 @@
 """Runs a library's commands in parallel and, given ninja, only those that are out of date."""
 
-import fcntl
 import os
 import shlex
 import shutil
@@ -37,6 +36,8 @@ class Recipe:
 
 def build(recipe: Recipe, package: Path) -> None:
     """Builds the library and puts it in `package`. Raises CalledProcessError on failure."""
+    import fcntl  # Windows lacks it, and installs the fallback without coming here
+
     library = recipe.link.output
     library.parent.mkdir(parents=True, exist_ok=True)
     jobs = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)

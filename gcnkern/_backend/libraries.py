@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 _INSTALL = "pip install --no-build-isolation --force-reinstall --no-deps -v ."
-# How the loader reports what only a later runtime has: a symbol version, or a bare symbol.
-_LATER_RUNTIME = {
-    "libstdc++.so.6": r"version `?(GLIBCXX|CXXABI)_|undefined symbol: (_Z(T[A-Z])?N?K?St|__cxa_)",
-    "libgcc_s.so.1": r"version `?GCC_",
-    "glibc": r"version `?GLIBC_|undefined symbol: __(isoc\d|libc_)",
-}
+# How the loader reports what only a later C or C++ runtime has: a symbol version, or a bare symbol.
+_LATER_RUNTIME = re.compile(
+    r"version `?(GLIBCXX|CXXABI|GCC|GLIBC)_"
+    r"|undefined symbol: (_Z(T[A-Z])?N?K?St|__cxa_|__isoc\d|__libc_)"
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Obstacle:
 
 
 class CpuLibrary:
-    """The instruction-set switch of a loaded CPU library."""
+    """What a loaded CPU library has besides its ops."""
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
@@ -44,6 +45,16 @@ class CpuLibrary:
         if self._library.gcnkern_cpu_select(name.encode()) != 0:
             raise ValueError(f"this CPU cannot run the {name!r} kernels")
 
+    def match_heavy_edges(self, matrix: csr_array, seed: int) -> np.ndarray:
+        """Each node's cluster, given a symmetric matrix in float64."""
+        clusters = np.empty(matrix.shape[0], np.int64)
+        arrays = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data
+        numbers = ctypes.c_int64(len(clusters)), ctypes.c_uint64(seed)
+        pointers = [array.ctypes for array in (*arrays, clusters)]
+        if self._library.gcnkern_match_heavy_edges(*numbers, *pointers) != 0:
+            raise MemoryError(f"coarsen ran out of memory for {len(clusters)} nodes")
+        return clusters
+
 
 def read_record(package: Path) -> dict[str, Any] | None:
     """What the build decided, or None in a source folder that was never built."""
@@ -53,7 +64,9 @@ def read_record(package: Path) -> dict[str, Any] | None:
         return None
 
 
-def load_cpu(package: Path) -> CpuLibrary | Obstacle:
+def load_cpu(package: Path, record: dict[str, Any] | None) -> CpuLibrary | Obstacle:
+    if record and "fallback" in record:
+        return Obstacle(**record["fallback"])
     path = package / "_cpu.so"
     return _load(path) or CpuLibrary(path)
 
@@ -65,6 +78,8 @@ def load_cuda(package: Path, record: dict[str, Any] | None) -> Obstacle | None:
     cure = _rebuild("GCNKERN_CUDA=1 ")
     if record is None:
         return Obstacle(f"{package} holds no finished build", cure)
+    if "fallback" in record:
+        return Obstacle(**record["fallback"])
     cuda = record["cuda"]
     if not cuda["built"]:
         return Obstacle(f"the CUDA kernels were not built, because {cuda['reason']}", cure)
@@ -88,20 +103,6 @@ def check_coverage(cuda: dict[str, Any], major: int, minor: int) -> Obstacle | N
     return Obstacle(cause, _rebuild(f'TORCH_CUDA_ARCH_LIST="{major}.{minor}" '))
 
 
-def outdated_runtime(path: str, error: BaseException) -> Obstacle | None:
-    """Explains a failure to load that the same build, repeated, would meet again."""
-    for runtime, symptom in _LATER_RUNTIME.items():
-        if re.search(symptom, str(error)):
-            cause = f"{path} was built for a newer {runtime} than this process loaded ({error})"
-            preload = (
-                f"Start Python with `LD_PRELOAD=$($CXX -print-file-name={runtime})`, where CXX is"
-                " the compiler that built it, or build with an older compiler in CXX"
-            )
-            local = "Build on this system, with its own compiler in CXX"
-            return Obstacle(cause, local if runtime == "glibc" else preload)
-    return None
-
-
 def _load(path: Path, setting: str = "") -> Obstacle | None:
     if not path.exists():
         cure = _rebuild(setting)
@@ -112,8 +113,11 @@ def _load(path: Path, setting: str = "") -> Obstacle | None:
         torch.ops.load_library(str(path))
     except OSError as error:
         reason = error.__cause__ or error
+        if _LATER_RUNTIME.search(str(reason)):  # the same build, repeated, would meet it again
+            cause = f"{path} needs a newer C or C++ runtime than this process loaded ({reason})"
+            return Obstacle(cause, f"Install the portable wheel that `{setting}make wheel` builds")
         cause = f"{path} does not load under torch {torch.__version__}: {reason}"
-        return outdated_runtime(str(path), reason) or Obstacle(cause, _rebuild(setting))
+        return Obstacle(cause, _rebuild(setting))
     return None
 
 

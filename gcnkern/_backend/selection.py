@@ -16,7 +16,7 @@ from gcnkern._backend.torch_internals import constant_when_compiled
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _record = libraries.read_record(_PACKAGE)
-_cpu = libraries.load_cpu(_PACKAGE)
+_cpu = libraries.load_cpu(_PACKAGE, _record)
 _cuda_obstacle = libraries.load_cuda(_PACKAGE, _record)
 
 _is_fallback_forced = False
@@ -26,7 +26,7 @@ cpu_backend = _cpu.selected() if isinstance(_cpu, CpuLibrary) else "torch"
 def is_native(tensor: Tensor) -> bool:
     """Whether the native kernels serve this tensor's device."""
     if tensor.is_cpu:
-        return cpu_backend != "torch"
+        return cpu_backend != "torch" or _serves_cpu()
     return tensor.is_cuda and not _is_fallback_forced and _serves_gpu(tensor.get_device())
 
 
@@ -39,11 +39,16 @@ def backend(device: str | torch.device = "cpu") -> str:
     """
     device = torch.device(device)
     if device.type == "cpu":
-        return cpu_backend
+        return cpu_backend if _serves_cpu() else "torch"
     if not _is_fallback_forced and device.type == "cuda" and torch.cuda.is_available():
         index = torch.cuda.current_device() if device.index is None else device.index
         return "cuda" if _serves_gpu(index) else "torch"
     return "torch"
+
+
+def cpu_library() -> CpuLibrary | None:
+    """The library, unless the fallback serves the CPU."""
+    return _cpu if _serves_cpu() and isinstance(_cpu, CpuLibrary) else None
 
 
 def cpu_backends() -> list[str]:
@@ -68,6 +73,8 @@ def build_facts() -> dict[str, str]:
     """How the libraries were built and whether they loaded, as labels and text to print."""
     if _record is None:
         return {"Build": f"none found in {_PACKAGE}"}
+    if "fallback" in _record:
+        return {"Kernels": "{cause}. {cure}.".format_map(_record["fallback"])}
     cuda = _record["cuda"]
     facts = {
         "Built against": f"torch {_record['torch']}",
@@ -97,6 +104,13 @@ def _force(name: str, setting: str) -> None:
 
 
 @constant_when_compiled  # Dynamo could not trace the cache or the warning
+def _serves_cpu() -> bool:
+    if isinstance(_cpu, Obstacle) and not _is_fallback_forced:
+        _warn_once("the CPU", _cpu)
+    return cpu_backend != "torch"
+
+
+@constant_when_compiled
 def _serves_gpu(index: int) -> bool:
     return _check_gpu(index)
 
@@ -123,5 +137,3 @@ def _warn_once(device: str, obstacle: Obstacle) -> None:
 
 if _requested := os.environ.get("GCNKERN_BACKEND"):
     _force(_requested, "GCNKERN_BACKEND")
-elif isinstance(_cpu, Obstacle):
-    _warn_once("the CPU", _cpu)

@@ -11,8 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import gcnkern
-from gcnkern import _coarsen
 from gcnkern._backend import libraries, selection
 
 PACKAGE = Path(selection.__file__).parents[1]
@@ -81,9 +79,12 @@ def test_cpu_users_hear_nothing_of_a_missing_cuda_library(package):
     assert start(package).backend() == selection.cpu_backends()[0]
 
 
-def test_a_missing_cpu_library(package):
+def test_a_missing_cpu_library_warns_at_the_first_use_and_not_at_import(package):
     (package / "_cpu.so").unlink()
-    message = only_warning(lambda: start(package))
+    native = start(package)
+    message = only_warning(lambda: native.is_native(torch.ones(1)))
+    assert not native.is_native(torch.ones(1))
+    assert (native.backend(), native.cpu_library()) == ("torch", None)
     assert "_cpu.so is missing" in message
     assert "`make build`" in message
     assert "outside its checkout" not in message
@@ -92,7 +93,7 @@ def test_a_missing_cpu_library(package):
 def test_an_unbuilt_checkout_may_be_hiding_the_installed_package(package):
     (package / "_cpu.so").unlink()
     (package.parent / "setup.py").touch()
-    assert "run Python outside its checkout" in only_warning(lambda: start(package, cuda=None))
+    assert "run Python outside its checkout" in only_warning(start(package, cuda=None).backend)
 
 
 USER_SCRIPT = """
@@ -130,49 +131,38 @@ def build_against_later_runtime(library, runtime, version, symbol):
     subprocess.run([*link, "user.c", "-xnone", "later", "-o", library], cwd=folder, check=True)
 
 
-PRELOAD_CXX = "`LD_PRELOAD=$($CXX -print-file-name=libstdc++.so.6)`"
-
-
 @pytest.mark.parametrize(
-    ("runtime", "version", "symbol", "name", "cure"),
+    ("runtime", "version", "symbol"),
     [
-        ("libstdc++.so.6", "GLIBCXX_3.4.99", "later", "libstdc++", PRELOAD_CXX),
-        ("libstdc++.so.6", "CXXABI_1.3.99", "later", "libstdc++", PRELOAD_CXX),
-        ("libstdc++.so.6", "GLIBCXX_3.4", "_ZSt5laterv", "libstdc++", PRELOAD_CXX),
-        ("libstdc++.so.6", "", "_ZNSt5later4callEv", "libstdc++", PRELOAD_CXX),
-        ("libstdc++.so.6", "", "__cxa_later", "libstdc++", PRELOAD_CXX),
-        ("libgcc_s.so.1", "GCC_99.0.0", "later", "libgcc_s", "-print-file-name=libgcc_s.so.1"),
-        ("libc.so.6", "GLIBC_2.99", "later", "glibc", "Build on this system"),
-        ("libc.so.6", "", "__isoc29_strtol", "glibc", "Build on this system"),
+        ("libstdc++.so.6", "GLIBCXX_3.4.99", "later"),
+        ("libstdc++.so.6", "CXXABI_1.3.99", "later"),
+        ("libstdc++.so.6", "GLIBCXX_3.4", "_ZSt5laterv"),
+        ("libstdc++.so.6", "", "_ZNSt5later4callEv"),
+        ("libstdc++.so.6", "", "__cxa_later"),
+        ("libgcc_s.so.1", "GCC_99.0.0", "later"),
+        ("libc.so.6", "GLIBC_2.99", "later"),
+        ("libc.so.6", "", "__isoc29_strtol"),
     ],
 )
-def test_a_runtime_older_than_the_compiler_is_named(package, runtime, version, symbol, name, cure):
+def test_a_runtime_older_than_the_compiler_is_named(package, runtime, version, symbol):
     (package / "_cpu.so").unlink()
     build_against_later_runtime(package / "_cpu.so", runtime, version, symbol)
-    message = only_warning(lambda: start(package))
-    assert f"_cpu.so was built for a newer {name}" in message
+    message = only_warning(start(package).backend)
+    assert "_cpu.so needs a newer C or C++ runtime" in message
     assert (version or symbol) in message
-    assert cure in message
+    assert "`make wheel`" in message
     assert "Rebuild" not in message
 
 
 def test_a_symbol_that_torch_lacks_is_not_blamed_on_the_runtime(package):
     (package / "_cpu.so").unlink()
     build_against_later_runtime(package / "_cpu.so", "libtorch_cpu.so", "", "_ZN3c105laterESt4byte")
-    assert "does not load under torch" in only_warning(lambda: start(package))
+    assert "does not load under torch" in only_warning(start(package).backend)
 
 
 def test_the_cuda_library_names_an_older_runtime(package, gpus):
     build_against_later_runtime(package / "_cuda.so", "libstdc++.so.6", "GLIBCXX_3.4.99", "later")
-    assert PRELOAD_CXX in only_warning(lambda: start(package).backend("cuda"))
-
-
-def test_the_host_module_names_an_older_runtime(tmp_path, monkeypatch):
-    build_against_later_runtime(tmp_path / "_host.so", "libstdc++.so.6", "GLIBCXX_3.4.99", "later")
-    monkeypatch.setattr(gcnkern, "__path__", [str(tmp_path)])
-    monkeypatch.delitem(sys.modules, "gcnkern._host", raising=False)
-    with pytest.raises(ImportError, match=r"_host was built for a newer libstdc.*LD_PRELOAD"):
-        _coarsen._host_module()
+    assert "`GCNKERN_CUDA=1 make wheel`" in only_warning(lambda: start(package).backend("cuda"))
 
 
 @pytest.mark.parametrize("name", [*selection.cpu_backends(), "torch"])

@@ -1,20 +1,18 @@
 """The whole build, driven with stand-in compilers that write their arguments as their output."""
 
 import json
+import platform
 import shutil
-import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
 
-from csrc.buildtools import BuildError, recipes
+from csrc.buildtools import BuildError, backend, compiler, recipes
 from csrc.buildtools.native import build_into
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = Path("package")
-HOST_MODULE = f"_host{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 CXX = """\
 #!/bin/sh
@@ -64,29 +62,13 @@ def test_only_the_cuda_library_needs_a_cuda_torch():
     assert {"-ltorch_cuda", "--cudart=static"} <= set((PACKAGE / "_cuda.so").read_text().split())
 
 
-def test_the_host_module_is_free_of_torch():
-    pytest.importorskip("pybind11")
-    build_into(PACKAGE)
-    commands = [command for command in take_commands() if "build/native/host-" in command]
-    assert HOST_MODULE in commands[-1] and (PACKAGE / HOST_MODULE).exists()
-    torch_root = str(Path(torch.__file__).parent)
-    assert not any(torch_root in command or "-ltorch" in command for command in commands)
-
-
-def test_without_pybind11_only_the_host_module_is_left_out(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "pybind11", None)
-    build_into(PACKAGE)
-    assert "coarsen: left out, because pybind11 is not installed" in capsys.readouterr().out
-    assert {path.name for path in PACKAGE.iterdir()} == {"_build.json", "_cpu.so", "_cuda.so"}
-
-
 def test_a_cpu_only_rebuild_removes_the_stale_cuda_library(monkeypatch, capsys):
     build_into(PACKAGE)
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     monkeypatch.setattr(torch.version, "cuda", None)
     build_into(PACKAGE)
     assert "left out, because this torch was built without CUDA" in capsys.readouterr().out
-    assert {path.name for path in PACKAGE.iterdir()} - {HOST_MODULE} == {"_build.json", "_cpu.so"}
+    assert {path.name for path in PACKAGE.iterdir()} == {"_build.json", "_cpu.so"}
     assert not recorded()["cuda"]["built"]
 
 
@@ -112,7 +94,6 @@ def test_other_machines_get_one_instruction_set(machine, name):
 def test_without_ninja_every_source_is_compiled(monkeypatch):
     monkeypatch.setenv("GCNKERN_CUDA", "0")
     monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
-    monkeypatch.setitem(sys.modules, "pybind11", None)
     build_into(PACKAGE)
     *compiles, link = take_commands()
     assert len(compiles) == len(recipes.cpu_recipe(Path("torch")).objects)
@@ -151,10 +132,58 @@ def test_a_compile_error_fails_the_build(monkeypatch):
     assert list(PACKAGE.iterdir()) == []
 
 
-def test_a_missing_compiler(monkeypatch, tmp_path):
+def test_a_compiler_that_is_named_and_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("GCNKERN_CUDA", "0")
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     with pytest.raises(BuildError, match="compiler does not run .* name one in CXX"):
+        build_into(PACKAGE)
+
+
+@pytest.fixture
+def programs(monkeypatch, tmp_path):
+    """The only folder in which the build finds programs."""
+    monkeypatch.delenv("CXX")
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    monkeypatch.setenv("PATH", str(tmp_path / "programs"))
+    return tmp_path / "programs"
+
+
+@pytest.mark.parametrize("name", ["c++", "g++", "clang++"])
+def test_any_usual_compiler_is_found_and_only_then_is_torch_fetched(programs, write_program, name):
+    assert backend.get_requires_for_build_wheel() == []
+    write_program(programs / name, CXX)
+    assert compiler.cxx() == [name]
+    assert "torch>=2.10" in backend.get_requires_for_build_wheel()
+
+
+def test_a_compiler_that_is_found_and_fails(programs, write_program):
+    write_program(programs / "c++", "#!/bin/sh\nexit 1")
+    with pytest.raises(BuildError, match="compiler does not run"):
+        build_into(PACKAGE)
+
+
+def test_with_no_compiler_the_fallback_replaces_an_earlier_build(request, capsys):
+    build_into(PACKAGE)
+    request.getfixturevalue("programs")
+    build_into(PACKAGE)
+    assert "fallback: the kernels were not built, because no C++" in capsys.readouterr().out
+    assert [path.name for path in PACKAGE.iterdir()] == ["_build.json"]
+    assert "Install g++ or clang++" in recorded()["fallback"]["cure"]
+
+
+@pytest.mark.parametrize("system", ["Darwin", "Windows"])
+def test_other_systems_get_the_fallback_though_they_have_a_compiler(monkeypatch, system):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
+    monkeypatch.setattr(platform, "system", lambda: system)
+    build_into(PACKAGE)
+    assert f"they need Linux and this is {system}" in recorded()["fallback"]["cause"]
+    assert not Path("commands").exists()
+
+
+@pytest.mark.parametrize("setting", [("GCNKERN_CUDA", "1"), ("TORCH_CUDA_ARCH_LIST", "9.0")])
+def test_the_fallback_does_not_answer_a_request_for_cuda(programs, monkeypatch, setting):
+    monkeypatch.setenv(*setting)
+    with pytest.raises(BuildError, match=f"{setting[0]}=.* asks for the CUDA kernels, but no C"):
         build_into(PACKAGE)
 
 

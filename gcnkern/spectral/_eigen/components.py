@@ -128,5 +128,7 @@ def _check_memory(nodes: int, sizes: Integers, count: int, itemsize: int) -> Non
         )
 
 
-def physical_memory() -> int:
+def physical_memory() -> float:
+    if not hasattr(os, "sysconf"):  # Windows, which refuses memory that it does not have
+        return np.inf
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
