@@ -26,8 +26,8 @@ ifdef ARCH
 export TORCH_CUDA_ARCH_LIST := $(ARCH)
 endif
 
-.PHONY: demo test test-quick build venv lint bench gpu-check gpu-sweep test-sanitizers test-emulator \
-	test-arm clean
+.PHONY: demo test test-quick build wheel venv lint bench gpu-check gpu-sweep test-sanitizers \
+	test-emulator test-arm clean
 .NOTPARALLEL:
 
 demo: build
@@ -46,6 +46,9 @@ bench: build $(VENV)/.extra-bench
 build: $(VENV)/.requirements
 	"$(BIN)/python" setup.py --quiet build_ext --inplace
 	@$(MAKE) --no-print-directory --silent $(VENV)/.editable
+
+wheel: $(VENV)/.extra-wheel
+	"$(BIN)/python" -m csrc.buildtools.wheel
 
 venv: $(VENV)/.requirements $(EXTRAS:%=$(VENV)/.extra-%)
 

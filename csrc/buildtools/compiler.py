@@ -22,7 +22,7 @@ def obstacle() -> BuildError | None:
         return BuildError(f"they need Linux and this is {platform.system()}", "Install on Linux")
     if not cxx():
         # pip keeps the wheel that it builds from a repository's commit.
-        cure = "Install g++ or clang++, and then gcnkern again with pip's options"
+        cure = "Install a wheel from `make wheel`, or install g++ and then gcnkern again with pip's"
         options = "--force-reinstall --no-deps --no-cache-dir"
         return BuildError("no C++ compiler was found", f"{cure} `{options}`")
     return None

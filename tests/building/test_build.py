@@ -168,7 +168,7 @@ def test_with_no_compiler_the_fallback_replaces_an_earlier_build(request, capsys
     build_into(PACKAGE)
     assert "fallback: the kernels were not built, because no C++" in capsys.readouterr().out
     assert [path.name for path in PACKAGE.iterdir()] == ["_build.json"]
-    assert "Install g++ or clang++" in recorded()["fallback"]["cure"]
+    assert "install g++" in recorded()["fallback"]["cure"]
 
 
 @pytest.mark.parametrize("system", ["Darwin", "Windows"])
