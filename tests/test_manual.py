@@ -11,6 +11,7 @@ import re
 import runpy
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,12 @@ def run(tmp_path, monkeypatch):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+RUN_BELOW = {"docs/serving.md", "docs/tutorial.md"}  # too slow to run twice
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page not in RUN_BELOW]
+)
 def test_the_python_blocks_run(run, page):
     run(page)
 
@@ -214,6 +220,57 @@ def test_the_api_pages_attention_has_the_shapes_in_its_comments(run):
 def test_each_level_of_the_multiscale_network_is_smaller(run):
     names = run("docs/multiscale.md")
     assert 16 <= names["last"].shape[0] < names["middle"].shape[0] < 64
+
+
+def test_the_tutorial_finds_what_it_says(run, tmp_path):
+    """To renew the page's plots, give pytest a --basetemp and copy them from there."""
+    names = run("docs/tutorial.md")
+    shown = re.findall(r"!\[.*\]\((.*)\)", read("docs/tutorial.md"))
+    assert sorted(shown) == sorted(path.name for path in tmp_path.glob("*.png"))
+    errors = [(filtered - names["exact"]).norm() for filtered in names["spread"].values()]
+    assert errors == sorted(errors, reverse=True) and errors[-1] < 1e-2
+    assert (names["after"] == names["sides"]).sum() >= 32
+
+    def layers(report):
+        return [line.split() for line in report.splitlines() if "GATConv" in line]
+
+    small, large = (layers(text) for _, text in blocks("docs/tutorial.md", "text")[-2:])
+    assert [row[2] for row in small + large] == ["no", "no", "yes", "yes"]
+    assert (layers(names["small_report"]), layers(names["large_report"])) == (small, large)
+
+
+SERVER = """
+import sys, onnxruntime, pytest, torch, torch._inductor
+x, edge_index, expected = torch.load("request.pt")
+torch.load("state.pt")
+session = onnxruntime.InferenceSession("model.onnx")
+session.run(None, {"x": x.numpy(), "edge_index": edge_index.numpy()})
+forms = [
+    lambda: torch.export.load("program.pt2").module(),
+    lambda: torch._inductor.aoti_load_package("compiled.pt2"),
+    lambda: torch.jit.load("trace.pt"),
+]
+for load in forms:
+    with pytest.raises(RuntimeError):
+        load()(x, edge_index)
+assert "gcnkern" not in sys.modules
+pickled = torch.load("pickle.pt", weights_only=False)
+assert "gcnkern" in sys.modules
+for served in (pickled, *(load() for load in forms)):
+    torch.testing.assert_close(served(x, edge_index), expected)
+"""
+
+
+def test_each_saved_form_needs_what_the_serving_page_says(run, monkeypatch):
+    pytest.importorskip("onnxruntime")
+    names = run("docs/serving.md")
+    model = names["model"]
+    torch.save([names[name] for name in ("x", "edge_index", "expected")], "request.pt")
+    torch.save(model.state_dict(), "state.pt")
+    torch.save(model, "pickle.pt")
+    torch.jit.trace(model, names["example"]).save("trace.pt")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    subprocess.run([sys.executable, "-c", SERVER], check=True)
 
 
 @pytest.fixture

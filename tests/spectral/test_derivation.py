@@ -1,4 +1,4 @@
-"""One test for each step of docs/derivation.md."""
+"""One test for each step of the mathematics in docs/tutorial.md."""
 
 import numpy as np
 import torch
