@@ -22,7 +22,7 @@ from gcnkern._scope import originals
 
 # Below these, the Python around a kernel costs more than the kernel saves.
 FEWEST_PRODUCTS = 2**12  # entries times features
-FEWEST_DENSE_PRODUCTS = 2**21  # torch takes as long for a few outputs as for 32
+FEWEST_DENSE_PRODUCTS = 2**23  # torch takes as long for a few outputs as for 32
 FEWEST_POOLED = 2**16
 FEWEST_STANDARDIZED = 2**19
 FEWEST_DROPPED = 2**11

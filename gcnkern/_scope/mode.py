@@ -1,5 +1,6 @@
 """The function mode that is on during a model's call, and the rules for when it is not."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -20,6 +21,7 @@ ALL_FUNCTIONS = "(functions)"
 
 # The mode costs each of torch's calls some microseconds, which smaller tensors do not repay.
 FEWEST_NUMBERS = 2**17
+_ALWAYS_WATCHED = 2**19
 _MOST_ITEMS = 32  # of a list or a dictionary, which may be a whole data set
 
 _SMALL = "the inputs are too small to gain"
@@ -33,10 +35,11 @@ _widths: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 class Scope(TorchFunctionMode):
-    is_on = False
+    is_on, taken = False, 0
 
     def __init__(self, module: Any, drops: bool, outcomes: Outcomes) -> None:
         self.module, self.outcomes = module, outcomes
+        self.fruitless: dict[tuple[type, int], float] = {}  # see run_layer
         self.handlers = calls.WITH_DROPOUT if drops else calls.HANDLERS
 
     def __torch_function__(
@@ -57,6 +60,7 @@ class Scope(TorchFunctionMode):
         if out is not None:
             if type(out) is not str:
                 self.outcomes[name, ON_KERNELS] = None
+                self.taken += 1
                 return out
             self.outcomes[name, out] = None
         return function(*args, **kwargs)
@@ -92,6 +96,29 @@ def run_inside(
         # A helper that calls nothing of ours leaves the record of the model's last real call.
         if outer is None and (is_forward or (scope.is_on and scope.outcomes)):
             last_outcomes[module] = scope.outcomes
+
+
+def run_layer(layer: Any, drops: bool, method: Any, args: Any, kwargs: Any) -> Any:
+    """One of a model's repeated layers, which may also be called by itself.
+
+    If it had nothing to take, the like layers that follow in this call are spared the mode.
+    """
+    scope, x = thread.scope, args[0] if args else None
+    if scope is not None and not scope.is_on:
+        return method(*args, **kwargs)
+    size = x.numel() if type(x) is Tensor else math.inf
+    if scope is None:
+        is_small = size < FEWEST_NUMBERS
+        return (
+            method(*args, **kwargs) if is_small else run_inside(layer, drops, method, args, kwargs)
+        )
+    kind, taken = (type(layer), _width_of(layer)), scope.taken
+    if size <= scope.fruitless.get(kind, -1):
+        return run_outside(method, *args, **kwargs)
+    out = method(*args, **kwargs)
+    if scope.taken == taken and size < _ALWAYS_WATCHED:
+        scope.fruitless[kind] = size
+    return out
 
 
 def run_outside(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -115,14 +115,10 @@ def _plain(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _in_scope(step: Any, method: Any, layer: Any, args: Any, kwargs: Any) -> Any:
-    """For a layer that is called by itself, and not by an accelerated model."""
-    x: Any = args[0] if args else None
-    if mode.thread.scope is not None or (
-        type(x) is torch.Tensor and x.numel() < mode.FEWEST_NUMBERS
-    ):
+    def call(*args: Any, **kwargs: Any) -> Any:
         return step(method, layer, args, kwargs)
-    drops = "_own_dropout" in vars(layer)
-    return mode.run_inside(layer, drops, lambda *a, **k: step(method, layer, a, k), args, kwargs)
+
+    return mode.run_layer(layer, "_own_dropout" in vars(layer), call, args, kwargs)
 
 
 def _substituted(method: Any, layer: Any, args: Any, kwargs: Any) -> Any:

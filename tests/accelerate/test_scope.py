@@ -329,3 +329,19 @@ def test_a_helper_leaves_the_report_and_a_large_argument_alone():
     net(features())
     assert net.count(dict.fromkeys(range(10**5))) == 10**5
     assert verdicts(net)["torch.sparse.mm"] == "yes"
+
+
+def test_like_layers_are_spared_it_once_one_had_nothing_to_take():
+    pyg = pytest.importorskip("torch_geometric.nn")
+
+    def note(x):
+        seen.append(is_watched())
+        return x
+
+    def forward(x):
+        return [conv(one, torch.tensor([[0], [1]])) for one in (x, x, x.repeat(2, 1))]
+
+    seen, model = [], Calls(forward)
+    model.conv = conv = pyg.GINConv(Calls(note))
+    accelerate(model)(features()), model(features())
+    assert seen == [True, False, True] * 2

@@ -275,7 +275,7 @@ def test_sage_conv_and_subclasses_of_it(inputs):
 
 @pytest.mark.parametrize("name", ["SAGEConv", "TAGConv", "GIN"])
 def test_large_float32_inputs_use_our_dense_kernel(name):
-    x, edges = features(2100, 64, dtype=torch.float32), torch.randint(2100, (2, 2**14))
+    x, edges = features(4200, 64, dtype=torch.float32), torch.randint(4200, (2, 2**14))
     reference = getattr(pyg, name)(64, 8, *[1] * (name == "GIN"))
     reference(x, edges)
     layer = accelerate(copy.deepcopy(reference))
