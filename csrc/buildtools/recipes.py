@@ -37,7 +37,7 @@ def cpu_recipe(torch_root: Path) -> Recipe:
     for name, flags in instruction_sets().items():
         for_set = [*compiler, *flags, "-ffp-contract=off", f"-DGCNKERN_ISA={name}"]
         objects += [_compile(for_set, one, folder / f"{one.stem}.{name}.o") for one in per_set]
-    libraries = [f"-L{torch_root / 'lib'}", "-ltorch_cpu", "-Wl,--exclude-libs=ALL"]
+    libraries = [f"-L{torch_root / 'lib'}", "-ltorch_cpu", "-ldl", "-Wl,--exclude-libs=ALL"]
     libraries += _flags_from("LDFLAGS")
     return Recipe(objects, _link(cxx(), objects, libraries, folder / "_cpu.so"))
 
