@@ -103,7 +103,8 @@ clean:
 
 $(VENV)/.requirements: pyproject.toml
 	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
-	$(PIP_INSTALL) "$(TORCH)" numpy scipy "setuptools>=70.1" ninja 'tomli; python_version < "3.11"'
+	$(PIP_INSTALL) "$(TORCH)" numpy scipy "setuptools>=70.1" ninja "pybind11>=2.13" \
+		'tomli; python_version < "3.11"'
 	touch $@
 
 # Lets scripts outside the root, such as the examples, import the checkout.

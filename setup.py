@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
-from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 # pip does not put the project's root on the import path.
@@ -22,12 +21,4 @@ class BuildNative(build_ext):
         return fullname.replace(".", "/") + ".so"
 
 
-class WheelForEveryPython(bdist_wheel):
-    def get_tag(self) -> tuple[str, str, str]:
-        return "py3", "none", super().get_tag()[2]
-
-
-setup(
-    ext_modules=[Extension("gcnkern._cpu", sources=[])],
-    cmdclass={"build_ext": BuildNative, "bdist_wheel": WheelForEveryPython},
-)
+setup(ext_modules=[Extension("gcnkern._cpu", sources=[])], cmdclass={"build_ext": BuildNative})

@@ -3,13 +3,14 @@
 The arithmetic is sequential float64 on the CPU, so a seed gives one hierarchy on every machine.
 """
 
+import importlib
+
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
 from gcnkern import _checks
-from gcnkern._backend import selection
 from gcnkern._graph.graph import Graph, computed_from, matrix_of
 
 
@@ -68,13 +69,16 @@ def _match(rows: Tensor, columns: Tensor, weight: Tensor, nodes: int, seed: int)
         raise ValueError(f"graph's weights must be finite and not negative, got {bad[0]}")
     matrix = scipy.sparse.csr_array((values, (rows.numpy(), columns.numpy())), (nodes, nodes))
     matrix = matrix + matrix.T  # an edge joins its ends whichever way it points
-    library = selection.cpu_library()
-    match = library.match_heavy_edges if library else _match_in_python
-    return torch.from_numpy(match(matrix, seed))
+    try:
+        host = importlib.import_module("gcnkern._host")
+    except ImportError:  # not built, or built for another Python
+        return torch.from_numpy(_match_in_python(matrix, seed))
+    arrays = matrix.indptr, matrix.indices.astype(np.int32, copy=False), matrix.data
+    return torch.from_numpy(host.match_heavy_edges(*arrays, seed))
 
 
 def _match_in_python(matrix: scipy.sparse.csr_array, seed: int) -> np.ndarray:
-    """The clusters that `csrc/cpu/matching.cpp` gives, which explains each step."""
+    """The clusters that `csrc/host/module.cpp` gives, which explains each step."""
     nodes = matrix.shape[0]
     bits = np.uint64(seed) + np.arange(1, nodes, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

@@ -8,7 +8,7 @@ from csrc.buildtools import compiler
 
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
-    return [] if compiler.obstacle() else ["ninja", "numpy", "torch>=2.10"]
+    return [] if compiler.obstacle() else ["ninja", "numpy", "pybind11>=2.13", "torch>=2.10"]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

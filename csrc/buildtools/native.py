@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,30 @@ def _build_kernels(package: Path) -> dict[str, Any]:
     else:
         _say(f"CUDA kernels: left out, because {cuda.reason}")
 
-    _build(recipes.cpu_recipe(torch_root), package, "GCC or Clang with C++17 is needed")
+    needed = [(recipes.cpu_recipe(torch_root), "GCC or Clang with C++17 is needed")]
+    if headers := _host_headers():
+        needed.append((recipes.host_recipe(headers), "pybind11 2.13 or later is needed"))
     if cuda.target:
         cure = "Set GCNKERN_CUDA=0 to build for the CPU only"
-        _build(recipes.cuda_recipe(torch_root, cuda.target), package, cure)
-    _remove_libraries(package, keep=["_cpu.so", "_cuda.so"] if cuda.target else ["_cpu.so"])
+        needed.append((recipes.cuda_recipe(torch_root, cuda.target), cure))
+    for recipe, cure in needed:
+        _build(recipe, package, cure)
+    _remove_libraries(package, keep=[recipe.link.output.name for recipe, _ in needed])
     return record
+
+
+def _host_headers() -> list[Path]:
+    """Only `coarsen` needs them, so missing headers do not stop the build."""
+    try:
+        import pybind11
+    except ImportError:
+        _say("coarsen: left to its slow fallback, because pybind11 is not installed")
+        return []
+    python = Path(sysconfig.get_path("include"))
+    if not (python / "Python.h").exists():
+        _say(f"coarsen: left to its slow fallback, because {python} holds no Python.h")
+        return []
+    return [Path(pybind11.get_include()), python]
 
 
 def _remove_libraries(package: Path, keep: list[str]) -> None:

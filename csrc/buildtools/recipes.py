@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import shlex
+import sysconfig
 from pathlib import Path
 
 from csrc.buildtools.compiler import cxx
@@ -13,6 +14,7 @@ from csrc.buildtools.runner import Command, Recipe
 # The stable ABI as of torch 2.10, so that one binary loads under every later torch.
 _LANGUAGE = ["-std=c++17", "-O3", "-Icsrc", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 _HOST = ["-fPIC", "-fvisibility=hidden"]
+_PRIVATE = "-Wl,--exclude-libs=ALL"  # exports nothing that comes from an archive
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mbmi2"]
 
@@ -37,8 +39,13 @@ def cpu_recipe(torch_root: Path) -> Recipe:
     for name, flags in instruction_sets().items():
         for_set = [*compiler, *flags, "-ffp-contract=off", f"-DGCNKERN_ISA={name}"]
         objects += [_compile(for_set, one, folder / f"{one.stem}.{name}.o") for one in per_set]
-    libraries = [f"-L{torch_root / 'lib'}", "-ltorch_cpu", "-ldl", "-Wl,--exclude-libs=ALL"]
-    libraries += _flags_from("LDFLAGS")
+    libraries = [
+        f"-L{torch_root / 'lib'}",
+        "-ltorch_cpu",
+        "-ldl",
+        _PRIVATE,
+        *_flags_from("LDFLAGS"),
+    ]
     return Recipe(objects, _link(cxx(), objects, libraries, folder / "_cpu.so"))
 
 
@@ -60,6 +67,19 @@ def cuda_recipe(torch_root: Path, target: CudaTarget) -> Recipe:
     libraries = [f"-L{torch_root / 'lib'}", "-ltorch_cuda", "-ltorch_cpu", "--cudart=static"]
     libraries += ["-Xlinker=--exclude-libs=ALL", "-Xlinker=--no-undefined"]
     return Recipe(objects, _link([*target.nvcc, *archs], objects, libraries, folder / "_cuda.so"))
+
+
+def host_recipe(headers: list[Path]) -> Recipe:
+    """The pybind11 module. Unlike the libraries, it is tied to the Python that builds it."""
+    includes = [flag for folder in headers for flag in ("-isystem", str(folder))]
+    compiler = [*cxx(), *_LANGUAGE, *_HOST, *includes, *_flags_from("CXXFLAGS")]
+    folder = _folder_for("host", compiler)
+    objects = [
+        _compile(compiler, source, folder / f"{source.name}.o")
+        for source in sorted(Path("csrc/host").glob("*.cpp"))
+    ]
+    module = folder / f"_host{sysconfig.get_config_var('EXT_SUFFIX')}"
+    return Recipe(objects, _link(cxx(), objects, [_PRIVATE, *_flags_from("LDFLAGS")], module))
 
 
 def _flags_from(variable: str) -> list[str]:

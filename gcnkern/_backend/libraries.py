@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from scipy.sparse import csr_array
 
 _INSTALL = "pip install --no-build-isolation --force-reinstall --no-deps -v ."
 # How the loader reports what only a later C or C++ runtime has: a symbol version, or a bare symbol.
@@ -28,7 +26,7 @@ class Obstacle:
 
 
 class CpuLibrary:
-    """What a loaded CPU library has besides its ops."""
+    """The instruction-set switch of a loaded CPU library."""
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path))
@@ -44,16 +42,6 @@ class CpuLibrary:
     def select(self, name: str) -> None:
         if self._library.gcnkern_cpu_select(name.encode()) != 0:
             raise ValueError(f"this CPU cannot run the {name!r} kernels")
-
-    def match_heavy_edges(self, matrix: csr_array, seed: int) -> np.ndarray:
-        """Each node's cluster, given a symmetric matrix in float64."""
-        clusters = np.empty(matrix.shape[0], np.int64)
-        arrays = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data
-        numbers = ctypes.c_int64(len(clusters)), ctypes.c_uint64(seed)
-        pointers = [array.ctypes for array in (*arrays, clusters)]
-        if self._library.gcnkern_match_heavy_edges(*numbers, *pointers) != 0:
-            raise MemoryError(f"coarsen ran out of memory for {len(clusters)} nodes")
-        return clusters
 
 
 def read_record(package: Path) -> dict[str, Any] | None:

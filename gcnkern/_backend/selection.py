@@ -46,11 +46,6 @@ def backend(device: str | torch.device = "cpu") -> str:
     return "torch"
 
 
-def cpu_library() -> CpuLibrary | None:
-    """The library, unless the fallback serves the CPU."""
-    return _cpu if _serves_cpu() and isinstance(_cpu, CpuLibrary) else None
-
-
 def cpu_backends() -> list[str]:
     """The native instruction sets that this CPU runs, best first."""
     return _cpu.supported() if isinstance(_cpu, CpuLibrary) else []

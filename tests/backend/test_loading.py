@@ -84,7 +84,7 @@ def test_a_missing_cpu_library_warns_at_the_first_use_and_not_at_import(package)
     native = start(package)
     message = only_warning(lambda: native.is_native(torch.ones(1)))
     assert not native.is_native(torch.ones(1))
-    assert (native.backend(), native.cpu_library()) == ("torch", None)
+    assert native.backend() == "torch"
     assert "_cpu.so is missing" in message
     assert "`make build`" in message
     assert "outside its checkout" not in message

@@ -3,6 +3,8 @@
 import json
 import platform
 import shutil
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from csrc.buildtools.native import build_into
 
 ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = Path("package")
+HOST_MODULE = f"_host{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 CXX = """\
 #!/bin/sh
@@ -62,13 +65,29 @@ def test_only_the_cuda_library_needs_a_cuda_torch():
     assert {"-ltorch_cuda", "--cudart=static"} <= set((PACKAGE / "_cuda.so").read_text().split())
 
 
+def test_the_host_module_is_free_of_torch():
+    pytest.importorskip("pybind11")
+    build_into(PACKAGE)
+    commands = [command for command in take_commands() if "build/native/host-" in command]
+    assert HOST_MODULE in commands[-1] and (PACKAGE / HOST_MODULE).exists()
+    torch_root = str(Path(torch.__file__).parent)
+    assert not any(torch_root in command or "-ltorch" in command for command in commands)
+
+
+def test_without_pybind11_only_the_host_module_is_left_out(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pybind11", None)
+    build_into(PACKAGE)
+    assert "left to its slow fallback, because pybind11 is not installed" in capsys.readouterr().out
+    assert {path.name for path in PACKAGE.iterdir()} == {"_build.json", "_cpu.so", "_cuda.so"}
+
+
 def test_a_cpu_only_rebuild_removes_the_stale_cuda_library(monkeypatch, capsys):
     build_into(PACKAGE)
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     monkeypatch.setattr(torch.version, "cuda", None)
     build_into(PACKAGE)
     assert "left out, because this torch was built without CUDA" in capsys.readouterr().out
-    assert {path.name for path in PACKAGE.iterdir()} == {"_build.json", "_cpu.so"}
+    assert {path.name for path in PACKAGE.iterdir()} - {HOST_MODULE} == {"_build.json", "_cpu.so"}
     assert not recorded()["cuda"]["built"]
 
 
@@ -94,6 +113,7 @@ def test_other_machines_get_one_instruction_set(machine, name):
 def test_without_ninja_every_source_is_compiled(monkeypatch):
     monkeypatch.setenv("GCNKERN_CUDA", "0")
     monkeypatch.setattr(shutil, "which", lambda *args, **kwargs: None)
+    monkeypatch.setitem(sys.modules, "pybind11", None)
     build_into(PACKAGE)
     *compiles, link = take_commands()
     assert len(compiles) == len(recipes.cpu_recipe(Path("torch")).objects)

@@ -70,7 +70,7 @@ def test_another_system_installs_the_fallback_and_is_told_once(tmp_path):
     cause = "the kernels were not built, because they need Linux and this is Windows"
     assert cause in run(BUILD, source).stdout
 
-    (wheel,) = (source / "dist").glob("gcnkern-*-py3-none-*.whl")
+    (wheel,) = (source / "dist").glob("gcnkern-*.whl")
     zipfile.ZipFile(wheel).extractall(installed)
     assert list(installed.rglob("*.so")) == []
     result = run(USE, installed)

@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -5,7 +8,6 @@ import torch
 
 import gcnkern
 from gcnkern import Graph, coarsen
-from gcnkern._backend import selection
 
 
 def random_graph(nodes=60, edges=200):
@@ -139,14 +141,33 @@ def test_bad_input(graph, options, error, message):
         coarsen(graph, **{"levels": 1, **options})
 
 
+@pytest.mark.parametrize(
+    ("offsets", "columns", "weights", "message"),
+    [
+        ([], [], [], "offsets must have"),
+        ([0, 1], [0], [], "same length"),
+        ([0, 2], [0], [1], "offsets must rise"),
+        ([0, 2, 1], [0], [1], "offsets must rise"),
+        ([0, 1], [1], [1], "out of range"),
+        ([0, 1], [-1], [1], "out of range"),
+    ],
+)
+def test_the_native_module_checks_its_arrays(offsets, columns, weights, message):
+    arrays = np.array(offsets, np.int64), np.array(columns, np.int32), np.array(weights, float)
+    with pytest.raises(ValueError, match=message):
+        importlib.import_module("gcnkern._host").match_heavy_edges(*arrays, 0)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("seed", [0, 7, 2**64 - 1])
-def test_the_fallback_finds_the_same_clusters(seed):
+def test_the_fallback_finds_the_same_clusters(seed, monkeypatch):
+    importlib.import_module("gcnkern._host")  # or the fallback would be compared with itself
     nobody = Graph.from_edge_index(torch.empty(2, 0, dtype=torch.int64), num_nodes=0)
     zeros = Graph.from_edge_index(torch.randint(30, (2, 90)), torch.randint(3, (90,)).double(), 30)
     for graph in (random_graph(300, 900), ring(101), ring(1), zeros, nobody):
         native = all_clusters(graph, 3, seed=seed)
-        with selection.forced_backend("torch"):
+        with monkeypatch.context() as changed:
+            changed.setitem(sys.modules, "gcnkern._host", None)
             assert all_clusters(graph, 3, seed=seed) == native
 
 
