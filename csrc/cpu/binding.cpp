@@ -322,6 +322,7 @@ Tensor csr_schedule(Tensor offsets, Tensor columns, Tensor plan, Tensor values,
   Call args(x);
   const Csr csr = args.csr(offsets, columns, plan, x.size(x.dim() - 2));
   const Operator op = args.sparse(csr, values, diagonal);
+  if (schedule_size(csr, signals.dtype) > kMaxIndex) return args.empty({0}, ScalarType::Int);
   const RowOrder order = choose_order(csr, signals.width * x.element_size(), searches);
   if (order.nodes.empty()) return args.empty({0}, ScalarType::Int);
   Tensor schedule = args.empty({schedule_size(csr, signals.dtype)}, ScalarType::Int);

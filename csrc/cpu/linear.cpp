@@ -10,7 +10,7 @@ constexpr int64_t kForwardRows = 96, kBackwardRows = 192;
 constexpr int64_t kProductsPerThread = 1 << 18;
 // Rows are cut into chunks by their number alone, so that sums do not depend on the threads.
 constexpr int64_t kMostChunks = 64, kFewestChunkRows = 384, kFewestTaskRows = 48;
-constexpr int64_t kMostPartialSums = 1 << 20;
+constexpr int64_t kMostPartialSums = 1 << 20, kLongChunkRows = 4096;
 // Further threads take slices of x's columns, in multiples of every panel's width.
 constexpr int64_t kSliceColumns = 128;
 // A block's rows are packed if they are wide, and so many rows of the result use them.
@@ -27,8 +27,11 @@ int64_t workers_for(const ThreadPool& pool, int64_t products) {
 
 int64_t chunks_of(const Linear& linear) {
   int64_t chunks = linear.rows >= 2 * kFewestTaskRows ? 2 : 1;
-  while (chunks < kMostChunks && 2 * chunks * kFewestChunkRows <= linear.rows &&
-         2 * chunks * weight_size(linear) <= kMostPartialSums) {
+  while (chunks < kMostChunks && 2 * chunks * kFewestChunkRows <= linear.rows) {
+    // A long running sum loses digits, so its parts may take up to a quarter of x's memory.
+    const bool is_long = linear.rows > chunks * kLongChunkRows;
+    const int64_t spare = is_long ? linear.rows * linear.x.joined_width() / 4 : 0;
+    if (2 * chunks * weight_size(linear) > std::max(kMostPartialSums, spare)) break;
     chunks *= 2;
   }
   return chunks;
@@ -203,7 +206,8 @@ void linear_forward(const ThreadPool& pool, const Linear& linear, const float* b
   const int64_t turns = std::clamp<int64_t>(linear.rows / (2 * kForwardRows * pool.size), 1, 16);
   const int64_t chunks = std::clamp<int64_t>(linear.rows / kFewestTaskRows, 1, turns * pool.size);
   const int64_t workers = std::min(workers_for(pool, linear.rows * weight_size(linear)), chunks);
-  std::vector<Scratch> scratches = Scratch::make(linear, kForwardRows, workers, false, workspace);
+  std::vector<Scratch> scratches =
+      Scratch::make(linear, std::min(kForwardRows, linear.rows), workers, false, workspace);
   share_tasks(pool, workers, chunks, [&](int64_t chunk, int64_t worker) {
     Scratch& scratch = scratches[worker];
     for_each_block(linear.rows, chunk, chunks, kForwardRows, [&](Range rows, bool) {
@@ -241,7 +245,8 @@ void linear_backward(const ThreadPool& pool, const Linear& linear, const LinearG
   const int64_t bands = linear.make_last_term ? 1 : divide_up(x.width, kSliceColumns);
   const int64_t slices = std::min(bands, wanted > chunks ? divide_up(2 * wanted, chunks) : 1);
   const int64_t workers = std::min(wanted, chunks * slices);
-  std::vector<Scratch> scratches = Scratch::make(linear, kBackwardRows, workers, true, workspace);
+  std::vector<Scratch> scratches =
+      Scratch::make(linear, std::min(kBackwardRows, linear.rows), workers, true, workspace);
   share_tasks(pool, workers, chunks * slices, [&](int64_t task, int64_t worker) {
     const int64_t chunk = task / slices, slice = task % slices;
     const auto edge = [&](int64_t at) { return bands * at / slices * kSliceColumns; };

@@ -25,6 +25,7 @@ from gcnkern._ops.fallback import moved_dim
 
 # Weights up to the first size gain on any input, and those up to the second on some.
 _SMALL_WEIGHTS, _MOST_WEIGHTS = 2**16, 2**22
+_WIDEST = 2**16  # each thread keeps a few hundred rows of this width
 _FEWEST_ROWS = 512
 # torch is quick with a single output, and very slow in bfloat16.
 _FEWEST_INPUTS_OF_ONE_OUTPUT = 2**21
@@ -55,6 +56,8 @@ def is_faster(x: Tensor, weight: Tensor) -> bool:
     if is_dynamo_compiling():
         return not rounds and size <= _SMALL_WEIGHTS and weight.shape[0] > 1
     rows = x.numel() // x.shape[-1]
+    if size > _SMALL_WEIGHTS and max(weight.shape) > _WIDEST:
+        return False
     if rounds:
         return rows * size >= _FEWEST_ROUNDED_PRODUCTS and size <= _MOST_WEIGHTS
     if rows < _FEWEST_ROWS or size > _MOST_WEIGHTS:

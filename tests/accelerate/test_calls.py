@@ -12,6 +12,7 @@ from scope_cases import NODES, WIDTH, Calls, Net, adjacency, compare, features, 
 import gcnkern
 from gcnkern import accelerate, report
 from gcnkern._backend import kernels
+from gcnkern._ops import dense
 from gcnkern._ops.dense import FASTER_ON, HAS_BFLOAT16_PRODUCTS
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
@@ -305,3 +306,14 @@ def test_scattering_by_both_rows_sorts_each_once():
     with mock.patch.object(kernels, "prepare", wraps=kernels.prepare) as sorts:
         model(x), model(x)
     assert sorts.call_count == 2
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(gcnkern.backend() not in dense.FASTER_ON, reason="the product is torch's")
+def test_a_long_sum_for_a_large_weight_keeps_its_digits():
+    rows = 2**16
+    x, grad = torch.ones(rows, 512), torch.full((rows, 512), 0.1)
+    weight, bias = torch.zeros(512, 512, requires_grad=True), torch.zeros(512, requires_grad=True)
+    y = accelerate(Calls(F.linear))(x, weight, bias)
+    for found in torch.autograd.grad(y, (weight, bias), grad):
+        torch.testing.assert_close(found, torch.full_like(found, rows * 0.1), rtol=5e-5, atol=0)

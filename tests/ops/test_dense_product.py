@@ -279,3 +279,8 @@ def test_layers_agree_with_torchs_product_in_float64(name, order):
         # About a hundred float32 roundings of the largest element.
         bound = 1e-5 * expected.abs().max().item()
         torch.testing.assert_close(found.double(), expected, rtol=0, atol=bound)
+
+
+def test_a_very_wide_input_stays_with_torch():
+    with torch.autocast("cpu"):
+        assert not dense.is_faster(torch.ones(8, 2**17), torch.ones(2, 2**17))
