@@ -70,9 +70,10 @@ def check_accelerated(task: Task) -> None:
 
 def _results(model: nn.Module, example: Example) -> tuple[Tensor, Tensor]:
     torch.manual_seed(0)
-    loss = example.loss(model(*example.arguments()))
-    gradients = torch.autograd.grad(loss, list(model.parameters()))
-    return loss.detach(), torch.cat([one.flatten() for one in gradients])
+    out = model(*example.arguments())
+    # Of all the outputs: in a loss over 60 nodes, one flipped ReLU moves the gradient by 1%.
+    gradients = torch.autograd.grad(out.square().mean(), list(model.parameters()))
+    return example.loss(out).detach(), torch.cat([one.flatten() for one in gradients])
 
 
 def _graph(arrays: dict[str, Tensor], is_tiny: bool) -> Any:

@@ -37,7 +37,8 @@ def planned(operator: Operator, x: Tensor, products: int = 1) -> tuple[Any, ...]
     """The operator's `kernel_arguments` for this many products with features like `x`."""
     offsets, columns, _, values, diagonal = arguments = operator.kernel_arguments()
     if (
-        columns.shape[0] < _FEWEST_EDGES
+        type(columns) is not Tensor  # comparing a symbolic size would bound it
+        or columns.shape[0] < _FEWEST_EDGES
         or values is not operator.weight_by_row  # only numbers that are final are kept sorted
         or operator.weight.requires_grad
         or not devices.is_free_to_read(x)

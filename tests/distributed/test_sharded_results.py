@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -82,14 +83,17 @@ def test_every_polynomial_basis(pool_of, size, layout):
 def on_normalisers():
     case = make_case()
     normalisers = [gcnkern.gcn_normalize, lambda g: gcnkern.scaled_laplacian(g, "sym", 1.5)]
-    for function, kind in itertools.product(
-        (gcnkern.laplacian, gcnkern.scaled_laplacian), ("sym", "rw", None)
-    ):
-        normalisers.append(lambda graph, function=function, kind=kind: function(graph, kind))
-    for normalise in normalisers:
+    scaled, unscaled = (
+        [partial(function, normalization=kind) for kind in ("sym", "rw", None)]
+        for function in (gcnkern.scaled_laplacian, gcnkern.laplacian)
+    )
+    for normalise in normalisers + scaled + unscaled:
 
         def call(graph, x, _, normalise=normalise):
-            return gcnkern.chebyshev_basis(normalise(graph), x, 3)
+            operator = normalise(graph)
+            if normalise in unscaled:  # which the Chebyshev functions refuse
+                return gcnkern.spmm(operator, gcnkern.spmm(operator, x))
+            return gcnkern.chebyshev_basis(operator, x, 3)
 
         compare(case, call, case.features(2), "learnable")
 

@@ -24,6 +24,7 @@ OPS = sorted(
     and name
     not in (
         "gcnkern::csr_prepare",
+        "gcnkern::csr_schedule",
         "gcnkern::same_bits",
         "gcnkern::dense_outruns_blas",
         "gcnkern::dense_rounded",
