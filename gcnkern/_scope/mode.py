@@ -161,8 +161,10 @@ def _is_small(module: Any, given: Iterable[Any]) -> bool:
     """Indices alone do not tell, as the model then has its graph and features elsewhere."""
     tensors, width = list(_tensors_in(given)), _width_of(module)
     held = list(_tensors_in(torch_internals.attributes_of(module), depth=0))
-    for shape in (one.shape for one in (*tensors, *held)):
-        if max(shape.numel(), max(shape, default=0) * width) >= FEWEST_NUMBERS:
+    for one in (*tensors, *held):
+        shape = one.shape
+        counts = shape[:-1] if len(shape) > 1 and one.is_floating_point() else shape
+        if max(shape.numel(), max(counts, default=0) * width) >= FEWEST_NUMBERS:
             return False
     return any(one.is_floating_point() or one.shape[:-1] == (2,) for one in tensors) or any(
         one.layout is not torch.strided for one in held

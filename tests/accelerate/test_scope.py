@@ -84,6 +84,7 @@ def test_wide_weights_make_up_for_few_nodes(monkeypatch, width):
     model = Calls(is_watched)
     model.layer = torch.nn.Linear(width, width)
     assert accelerate(model)(features(600, 3)) == (width == 256)
+    assert not model(features(3, 600))
 
 
 def test_the_models_other_methods_open_it():
