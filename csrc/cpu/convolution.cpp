@@ -86,8 +86,9 @@ void backward(const ThreadPool& pool, const Operator& transposed, const Convolut
   Linear linear{layer.batch * transposed.csr.rows, x, {}, {layer.weights, layer.inputs}};
   linear.y = lazy_terms(pool, transposed, layer, grad, layer.outputs, linear, workspace);
   const Stack to_x = to.x ? Stack{{to.x}, layer.inputs} : Stack{};
-  linear_backward(pool, linear,
-                  {to_x, {to.weights, layer.inputs}, to.bias, {{grad}, layer.outputs}}, workspace);
+  const Pieces<float> to_weights{to.weights, layer.inputs};
+  const Stack summed{{grad}, layer.outputs};
+  linear_backward(pool, linear, {to_x, to_weights, to.bias, summed}, workspace);
 }
 
 Convolution part_of(Convolution layer, Range signals, int64_t nodes) {

@@ -134,7 +134,20 @@ class Case {
     const std::vector<int32_t> order = permutation(csr.entries);
     scores.set(order[csr.offsets[nodes_ / 3]], 0, -INFINITY);  // in the hub
     walk<SoftmaxSums>(csr, order.data(), {scores.dense(), peaks.dense(), scales.dense()});
-    walk<SoftmaxShares>(csr, order.data(),
+    // The shares are written along the transpose.
+    std::vector<int32_t> offsets{0}, columns, edges;
+    for (int64_t column = 0; column < csr.cols; ++column) {
+      for (int64_t e = 0; e < csr.entries; ++e) {
+        if (csr.columns[e] != column) continue;
+        columns.push_back(graph.matrix.entries[e].row);
+        edges.push_back(order[e]);
+      }
+      offsets.push_back(columns.size());
+    }
+    Csr transposed = csr;
+    transposed.offsets = offsets.data();
+    transposed.columns = columns.data();
+    walk<SoftmaxShares>(transposed, edges.data(),
                         {scores.dense(), peaks.dense(), scales.dense(), shares.dense()});
 
     plain::Array expected({1, csr.entries, signals_.width});
