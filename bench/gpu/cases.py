@@ -45,6 +45,7 @@ def first_table(device: torch.device) -> list[Case]:
         *_cases(kinds, smallest, device),
         *_cases(_layers(", new molecules", (64,), True), problems.molecule_batches(), device),
         *_cases(_accelerated((64,)), smallest, device),
+        *_unedited_models(device),
     ]
 
 
@@ -68,7 +69,6 @@ def benchmark(device: torch.device) -> list[Case]:
     large = problems.large_graphs(device)
     cases = [
         *first_table(device),
-        *_unedited_models(device),
         *_cases([*products, *layers, *steps], problems.ordinary_graphs(device), device),
         *_cases(products, large, device),
         *_cases(layers, large, device),  # PyG's per-edge buffers make these the slowest

@@ -321,10 +321,14 @@ def test_only_new_edges_are_prepared_in_every_step(work):
     {case.kind.work: case for case in cases.benchmark(CPU)}.values(),
     ids=lambda case: case.kind.work,
 )
-def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case, request):
-    is_pygs = case.kind.work in attention.ATTENTION + attention.WITH_EDGE_FEATURES
-    if is_pygs:
+def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case, request, monkeypatch):
+    accelerated = *attention.ATTENTION, *attention.WITH_EDGE_FEATURES, "unedited model"
+    if is_accelerated := case.kind.work in accelerated:
         request.getfixturevalue("any_size")
+        monkeypatch.setattr("gcnkern._scope.mode.FEWEST_NUMBERS", 1)
+        monkeypatch.setattr("gcnkern._scope.calls.FEWEST_PRODUCTS", 1)
+        # torch_costs wraps methods of Tensor, which would turn the function mode off.
+        monkeypatch.setattr("gcnkern._scope.originals.are_in_place", lambda: True)
     with emulated_kernels() as device, gpu_answers():
         contest = case.kind.contest(problems.prepare(graphs.grid(3), CPU), 4)
         contest.ours()
@@ -335,7 +339,7 @@ def test_only_work_that_is_timed_with_its_python_waits_for_the_gpu(case, request
     takes_an_edge_list = case.kind.work.startswith(tuple(training.LAYERS))
     assert device.launches > 0
     waits = device.waits + len(costs.waits)
-    assert is_pygs or waits == takes_an_edge_list  # PyG's own code waits too
+    assert is_accelerated or waits == takes_an_edge_list  # the model's own code waits too
     assert contest.with_host or not waits
 
 
