@@ -16,6 +16,10 @@ INDEX_DTYPES = (torch.int64, torch.int32)
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
+def is_plain_dense(x: Any) -> bool:
+    return type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_nested
+
+
 def check_tensor(value: Any, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")

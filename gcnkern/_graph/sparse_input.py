@@ -12,12 +12,12 @@ from gcnkern._backend.torch_internals import coo_parts, refuse_if
 from gcnkern._checks import check_range, check_size
 from gcnkern._ops.pattern import Ends, Pattern, build_pattern
 
-_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def torch_parts(matrix: Any, name: str) -> tuple[Tensor, Tensor, Tensor]:
     """The two index tensors as the layout stores them, and the values."""
-    if not isinstance(matrix, Tensor) or matrix.layout not in _LAYOUTS:
+    if not isinstance(matrix, Tensor) or matrix.layout not in LAYOUTS:
         found = f"layout {matrix.layout}" if isinstance(matrix, Tensor) else type(matrix).__name__
         raise TypeError(f"{name} must be a sparse COO, CSR or CSC tensor, got {found}")
     if matrix.dim() != 2 or matrix.dense_dim() != 0:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gcnkern._backend import devices, kernels, selection
-from gcnkern._checks import PLAIN_TENSORS
+from gcnkern._checks import is_plain_dense
 from gcnkern._ops import dense
 from gcnkern._ops.define import Operation
 
@@ -31,9 +31,7 @@ def batch_norm(
 def suits(x: Tensor, *arguments: Any) -> bool:
     """Given all the arguments of `batch_norm`. Whatever torch would refuse is left to it."""
     mean, variance, weight, bias, training, momentum, eps = arguments
-    if not (
-        type(x) in PLAIN_TENSORS and devices.is_free_to_read(x) and _is_packed(x) and x.dim() == 2
-    ):
+    if not (_is_packed(x) and devices.is_free_to_read(x) and x.dim() == 2):
         return False
     rows, width = x.shape
     vectors = [one for one in (mean, variance, weight, bias) if one is not None]
@@ -55,15 +53,14 @@ def suits(x: Tensor, *arguments: Any) -> bool:
 
 
 def _is_packed(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested and tensor.is_contiguous()
+    return is_plain_dense(tensor) and tensor.is_contiguous()
 
 
 def _is_per_feature(vector: Tensor, width: int) -> bool:
     return (
-        type(vector) in PLAIN_TENSORS
+        _is_packed(vector)
         and vector.dtype is torch.float32
         and devices.is_host(vector)
-        and _is_packed(vector)
         and vector.shape == (width,)
     )
 

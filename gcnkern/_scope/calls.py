@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from gcnkern._backend import devices, selection
-from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.kernels import accumulation_dtype, cast
 from gcnkern._backend.torch_internals import entries_of
-from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
+from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS, is_plain_dense
 from gcnkern._dropout import dropout
-from gcnkern._graph import reuse
+from gcnkern._graph import reuse, sparse_input
 from gcnkern._ops import batch_norm, dense, pooling, products
 from gcnkern._scope import originals
 
@@ -29,14 +29,9 @@ FEWEST_DROPPED = 2**11
 
 _SMALL = "too small to gain"
 _AS_FAST = "torch's is as fast at this size, dtype or device"
-_LAYOUTS = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 
 
-def _is_dense(x: Any) -> bool:
-    return type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_nested
-
-
-def _obstacle(x: Tensor) -> str | None:
+def obstacle_to_kernels(x: Tensor) -> str | None:
     if x.dtype not in FLOAT_DTYPES:
         return f"the features are {x.dtype}"
     if not devices.has_values(x):
@@ -45,9 +40,11 @@ def _obstacle(x: Tensor) -> str | None:
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if not (_is_dense(weight) and weight.dim() == 2 and (bias is None or _is_dense(bias))):
+    if not (
+        is_plain_dense(weight) and weight.dim() == 2 and (bias is None or is_plain_dense(bias))
+    ):
         return None
-    if not _is_dense(input):
+    if not is_plain_dense(input):
         fits = bias is None or dense.is_plain_bias(bias, weight)
         out = _product(input, weight.t()) if fits else None
         return out + bias.to(out.dtype) if type(out) is Tensor and bias is not None else out
@@ -69,8 +66,8 @@ def _matmul(input: Any, other: Any = None, **options: Any) -> Any:
     if other.is_nested or other.dim() != 2:
         return None
     if other.layout is torch.strided:
-        return _linear(input, other.t()) if _is_dense(input) else _product(input, other)
-    out = _product(other, input.t(), True) if _is_dense(input) and input.dim() == 2 else None
+        return _linear(input, other.t()) if is_plain_dense(input) else _product(input, other)
+    out = _product(other, input.t(), True) if is_plain_dense(input) and input.dim() == 2 else None
     if type(out) is not Tensor:
         return out
     return out.t() if other.layout is torch.sparse_coo else out.t().contiguous()  # torch's strides
@@ -84,7 +81,7 @@ def _mm(input: Any, mat2: Any = None, *rest: Any, **options: Any) -> Any:
 def _addmm(input: Any, mat1: Any = None, mat2: Any = None, *rest: Any, **scales: Any) -> Any:
     """A product plus a bias, or GCNII's, which adds its own left side."""
     beta, alpha = scales.pop("beta", 1), scales.pop("alpha", 1)
-    if rest or scales or not all(map(_is_dense, (input, mat1, mat2))):
+    if rest or scales or not all(map(is_plain_dense, (input, mat1, mat2))):
         return None
     if (mat1.dim(), mat2.dim()) != (2, 2) or not {type(beta), type(alpha)} <= {int, float}:
         return None
@@ -102,11 +99,11 @@ def _addmm(input: Any, mat1: Any = None, mat2: Any = None, *rest: Any, **scales:
 def _sparse_mm(sparse: Any, dense: Any, *rest: Any, **options: Any) -> Any:
     if rest or options:
         return "it has a `reduce` argument"
-    return _product(sparse, dense, may_learn=True) if _is_dense(dense) else None
+    return _product(sparse, dense, may_learn=True) if is_plain_dense(dense) else None
 
 
 def _product(matrix: Any, x: Tensor, transposes: bool = False, may_learn: bool = False) -> Any:
-    if type(matrix) not in PLAIN_TENSORS or matrix.layout not in _LAYOUTS:
+    if type(matrix) not in PLAIN_TENSORS or matrix.layout not in sparse_input.LAYOUTS:
         return None
     if (matrix.dim(), matrix.dense_dim(), x.dim()) != (2, 0, 2) or matrix.device != x.device:
         return None
@@ -122,13 +119,13 @@ def _product(matrix: Any, x: Tensor, transposes: bool = False, may_learn: bool =
         return "the matrix learns, and torch gives its gradient in another form"
     if entries_of(matrix) * x.shape[1] < FEWEST_PRODUCTS:
         return _SMALL
-    if reason := _obstacle(x):
+    if reason := obstacle_to_kernels(x):
         return reason
     try:
         operator = reuse.of_sparse(matrix, "the matrix").operator_in(accumulation_dtype(x.dtype))
     except (IndexError, ValueError) as error:
         return str(error)
-    return products.spmm(operator.t() if transposes else operator, x).to(dtype)
+    return cast(products.spmm(operator.t() if transposes else operator, x), dtype)
 
 
 def _scatter_add(target: Any, dim: Any, index: Any, src: Any) -> Any:
@@ -144,13 +141,13 @@ def _scatter_reduce(
 
 def _pool(target: Any, dim: Any, index: Any, x: Any, reduction: str) -> Any:
     """PyG's pools scatter whole rows, by an index that is expanded along the features."""
-    if not (_is_dense(x) and _is_dense(index) and _is_dense(target)) or x.dim() != 2:
+    if not (is_plain_dense(x) and is_plain_dense(index) and is_plain_dense(target)) or x.dim() != 2:
         return None
     is_by_rows = dim in (0, -2) and index.shape == x.shape and index.stride(1) == 0
     fits = (target.shape[1:], target.dtype, target.device) == (x.shape[1:], x.dtype, x.device)
     if not (is_by_rows and fits and index.dtype in INDEX_DTYPES and index.device == x.device):
         return None
-    if reason := _SMALL if x.numel() < FEWEST_POOLED else _obstacle(x):
+    if reason := _SMALL if x.numel() < FEWEST_POOLED else obstacle_to_kernels(x):
         return reason
     if reduction != "sum" and target.requires_grad:
         return "the tensor that it writes to needs a gradient"
@@ -176,9 +173,9 @@ def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = Fals
     if type(input) not in PLAIN_TENSORS or type(p) is not float or not (training and 0 < p < 1):
         return None
     # torch's result has the strides of its input, on which a later view may rely.
-    if not (_is_dense(input) and input.is_contiguous() and devices.is_host(input)):
+    if not (is_plain_dense(input) and input.is_contiguous() and devices.is_host(input)):
         return "the features are not a contiguous tensor on the CPU"
-    reason = _SMALL if input.numel() < FEWEST_DROPPED else _obstacle(input)
+    reason = _SMALL if input.numel() < FEWEST_DROPPED else obstacle_to_kernels(input)
     return reason or dropout(input, p, True, inplace)
 
 

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_geometric import nn as pyg
 
-from gcnkern._backend import devices, selection
 from gcnkern._backend.torch_internals import child_of, has_hooks, is_compiled
-from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS
+from gcnkern._checks import INDEX_DTYPES, is_plain_dense
+from gcnkern._scope.calls import obstacle_to_kernels
 from gcnkern.pyg import _internals
 from gcnkern.pyg._changes import change_in
 from gcnkern.pyg._methods import behind_ours
@@ -91,14 +90,10 @@ def in_edges(index: Tensor, count: int) -> str | None:
 
 
 def in_features(x: Any, dim: int, edges: int, work: str) -> str | None:
-    if type(x) not in PLAIN_TENSORS or x.layout is not torch.strided:
+    if not is_plain_dense(x):
         return "the features are not a plain dense tensor"
-    if x.dtype not in FLOAT_DTYPES:
-        return f"the features are {x.dtype}"
-    if not devices.has_values(x):
-        return "it ran under a tracer, torch.func, a dispatch mode or CUDA graph capture"
-    if not selection.is_native(x):
-        return f"there are no native kernels for {x.device}"
+    if reason := obstacle_to_kernels(x):
+        return reason
     width = x.numel() // max(x.shape[dim], 1)
     fewest_values, fewest_features = LEAST_WORK[work]
     if edges * width < fewest_values or width < fewest_features:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_geometric.nn.aggr import base
 
 from gcnkern._backend.torch_internals import child_of
-from gcnkern._checks import PLAIN_TENSORS
+from gcnkern._checks import is_plain_dense
 from gcnkern.pyg import _obstacles, _operators
 from gcnkern.pyg._call import ON_KERNELS, note
 
@@ -67,7 +67,7 @@ def propagate(front: type, layer: Any, args: Any, kwargs: dict[str, Any]) -> Ten
 
 
 def _is_matrix(tensor: Any) -> bool:
-    return type(tensor) in PLAIN_TENSORS and tensor.layout is torch.strided and tensor.dim() == 2
+    return is_plain_dense(tensor) and tensor.dim() == 2
 
 
 @functools.lru_cache(1024)

@@ -151,7 +151,7 @@ def _obstacle_to_product(x: Any, values: Any, like: Tensor, edges: int, is_csr: 
 
 
 def _is_matrix(matrix: Tensor) -> bool:
-    is_known = matrix.layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+    is_known = matrix.layout in sparse_input.LAYOUTS
     return is_known and matrix.dim() == 2 and matrix.dense_dim() == 0
 
 
