@@ -4,6 +4,7 @@ import enum
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -80,12 +81,12 @@ def is_ordinary(tensor: Any) -> bool:
 
 def is_tracing() -> bool:
     """Whether sizes may be symbolic, so that comparing one would fix or bound it."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing()
+    return is_dynamo_compiling() or compiler._is_compiling_flag or _C._is_tracing()
 
 
 def is_under_compile() -> bool:
     """Also where torch.compile leaves this frame to Python, yet would compile those it calls."""
-    return torch.compiler.is_compiling() or bool(get_eval_frame_callback())
+    return is_dynamo_compiling() or compiler._is_compiling_flag or bool(get_eval_frame_callback())
 
 
 def is_compiled(function: Any) -> bool:
@@ -111,6 +112,7 @@ def may_be_repeated() -> bool:
 
 
 push_mode = _C._push_on_torch_function_stack
+dispatch_modes = _C._len_torch_dispatch_stack
 
 
 def pop_mode(kind: type) -> Any:
@@ -130,8 +132,10 @@ def remove_mode(mode: Any) -> None:
 
 def has_other_modes() -> bool:
     """A default device is one too, but it only looks at the functions that make tensors."""
-    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
-    return bool(_C._len_torch_dispatch_stack() or set(map(type, modes)) - {_device.DeviceContext})
+    for place in range(_C._len_torch_function_stack()):
+        if type(_C._get_function_stack_at(place)) is not _device.DeviceContext:
+            return True
+    return bool(dispatch_modes())
 
 
 def being_scripted(default: Any) -> Any:
@@ -231,18 +235,22 @@ def child_of(module: torch.nn.Module, name: str) -> Any:
 
 
 def member_of(module: Any, name: str) -> Any:
-    """`getattr`, which reaches a parameter or submodule only after it has failed once."""
+    """`getattr`, which reaches a parameter, submodule or buffer only after it has failed once."""
     if name not in module.__dict__:
         if name in module._parameters:
             return module._parameters[name]
         if name in module._modules:
             return module._modules[name]
+        if name in module._buffers:
+            return module._buffers[name]
     return getattr(module, name)
 
 
-def attributes_of(module: torch.nn.Module) -> list[Any]:
-    """The plain ones and the buffers."""
-    return [*vars(module).values(), *module._buffers.values()]
+def tensors_of(module: torch.nn.Module) -> list[Tensor]:
+    """Its plain attributes and buffers that are ordinary tensors."""
+    values: Any = *dict.values(vars(module)), *module._buffers.values()
+    tensors = compress(values, map(_ORDINARY_TENSORS.__contains__, map(type, values)))
+    return [one for one in tensors if not one.is_nested]
 
 
 def has_hooks(module: Any) -> bool:

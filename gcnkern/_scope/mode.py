@@ -90,7 +90,8 @@ def run_inside(
         return method(*args, **kwargs)
     finally:
         thread.scope = outer
-        torch_internals.remove_mode(scope)
+        if scope.is_on:
+            torch_internals.remove_mode(scope)
         if suspended is not None:
             torch_internals.push_mode(suspended)
         # A helper that calls nothing of ours leaves the record of the model's last real call.
@@ -159,38 +160,42 @@ def _obstacle(module: Any, given: Iterable[Any]) -> str | None:
 
 def _is_small(module: Any, given: Iterable[Any]) -> bool:
     """Indices alone do not tell, as the model then has its graph and features elsewhere."""
-    tensors, width = list(_tensors_in(given)), _width_of(module)
-    held = list(_tensors_in(torch_internals.attributes_of(module), depth=0))
-    for one in (*tensors, *held):
+    tensors, held = _tensors_in(given), torch_internals.tensors_of(module)
+    most_rows, tells = FEWEST_NUMBERS / max(_width_of(module), 1), False
+    for one in tensors + held:
         shape = one.shape
         counts = shape[:-1] if len(shape) > 1 and one.is_floating_point() else shape
-        if max(shape.numel(), max(counts, default=0) * width) >= FEWEST_NUMBERS:
+        if shape.numel() >= FEWEST_NUMBERS or (counts and max(counts) >= most_rows):
             return False
-    return any(one.is_floating_point() or one.shape[:-1] == (2,) for one in tensors) or any(
-        one.layout is not torch.strided for one in held
-    )
+    for one in tensors:
+        tells = tells or one.is_floating_point() or one.shape[:-1] == (2,)
+    return tells or any(one.layout is not torch.strided for one in held)
 
 
 def _width_of(module: Any) -> int:
     """A guess at that of the hidden features. A lazy weight has no shape until it is used."""
-    if module not in _widths:
+    width = _widths.get(module)
+    if width is None:
         weights = list(dict(torch.nn.Module.named_parameters(module)).values())
         if any(map(torch.nn.parameter.is_lazy, weights)):
             return 1
-        _widths[module] = max((min(one.shape) for one in weights if one.dim() == 2), default=1)
-    return _widths[module]
+        sides = (min(one.shape) for one in weights if one.dim() == 2)
+        width = _widths[module] = max(sides, default=1)
+    return width
 
 
-def _tensors_in(values: Iterable[Any], depth: int = 3) -> Iterable[Tensor]:
+def _tensors_in(values: Iterable[Any], depth: int = 3) -> list[Tensor]:
+    found = []
     for value in values:
         if torch_internals.is_ordinary(value):
-            yield value
+            found.append(value)
         elif not depth:
             continue
         elif isinstance(value, (tuple, list)):
-            yield from _tensors_in(islice(value, _MOST_ITEMS), depth - 1)
+            found += _tensors_in(islice(value, _MOST_ITEMS), depth - 1)
         elif type(value) is dict:
-            yield from _tensors_in(islice(value.values(), _MOST_ITEMS), depth - 1)
+            found += _tensors_in(islice(value.values(), _MOST_ITEMS), depth - 1)
         elif hasattr(type(value), "stores"):  # PyG's Data and HeteroData
             for store in value.stores:
-                yield from _tensors_in(store.values(), depth - 1)
+                found += _tensors_in(store.values(), depth - 1)
+    return found

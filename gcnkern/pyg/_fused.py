@@ -1,4 +1,4 @@
-"""The forward passes of GCNConv, ChebConv and APPNP, each in one piece.
+"""The forward passes of GCNConv, ChebConv, APPNP and GINConv, each in one piece.
 
 For a call that it leaves to PyG's forward, each returns the reason, or None if that may do as well.
 """
@@ -13,12 +13,12 @@ from torch_geometric import nn as pyg
 from torch_geometric.nn import conv
 
 from gcnkern._backend import devices
-from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._backend.torch_internals import child_of, constant_when_compiled
-from gcnkern._checks import INDEX_DTYPES
+from gcnkern._backend.kernels import accumulation_dtype, cast
+from gcnkern._backend.torch_internals import child_of, constant_when_compiled, member_of
+from gcnkern._checks import INDEX_DTYPES, is_plain_dense
 from gcnkern._graph.graph import Graph
 from gcnkern._graph.proxy import GraphProxy
-from gcnkern._ops import recurrences
+from gcnkern._ops import products, recurrences
 from gcnkern._ops.operator import Operator
 from gcnkern.nn._cheb import cheb_forward
 from gcnkern.nn._gcn import gcn_forward
@@ -114,6 +114,30 @@ def _watcher(layer: Any, edges: Any) -> str | None:
     return reason if is_list and is_sized else None
 
 
+def gin_sum(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
+    """What GINConv gives its network. A node's own features are the operator's diagonal."""
+    eps = member_of(layer, "eps")
+    suits = (
+        size is None
+        and _operators.is_list_for(edge_index, x)
+        and is_plain_dense(eps)
+        and (eps.shape, eps.dtype, eps.device) == ((1,), x.dtype, x.device)
+        and layer.node_dim in (-2, 0)
+        and _sums(layer)
+    )
+    if not suits or _watcher(layer, edge_index):
+        return None
+    if _obstacles.in_features(x, 0, edge_index.shape[1], "several steps"):
+        return None
+    nodes, reverse = x.shape[0], layer.flow != "source_to_target"
+    try:
+        pattern, weight, _, *rest = _operators.of_list(edge_index, reverse, (nodes, nodes), None, x)
+    except IndexError:  # PyG has its own words for this
+        return None
+    diagonal = cast(eps.expand(nodes) + 1, weight.dtype)
+    return products.step(Operator(pattern, weight, diagonal, *rest), x)
+
+
 def appnp(layer: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Any:
     """Its K hops are one polynomial filter."""
     is_filter = (
@@ -151,7 +175,7 @@ def _operator(layer: Any, x: Tensor, edges: Any, weight: Any) -> Operator | None
     is_list, nodes = edges.layout is torch.strided, x.shape[-2]
     if is_list and (edges.shape[0] != 2 or edges.dtype not in INDEX_DTYPES):
         return None
-    work = "several hops" if layer.K >= _obstacles.SEVERAL_HOPS else "sum"
+    work = "several steps" if layer.K >= _obstacles.SEVERAL_HOPS else "sum"
     if _obstacles.in_features(x, -2, edges.shape[1] if is_list else nodes, work):
         return None
     if layer.normalize:

@@ -32,6 +32,7 @@ STOOD_FOR: dict[str, tuple[tuple[str, ...], str]] = {
     "GCNConv": ((*_LAYER, "message_and_aggregate"), "ee1394c6 fa711869"),
     "ChebConv": ((*_LAYER, "__norm__"), "614ab93a 6e1cfe28"),
     "APPNP": ((*_LAYER, "message_and_aggregate"), "16f607b8 c2b2261a"),
+    "GINConv": (_LAYER, "ef28d365 7de79d33"),
     "GraphConv": (("message_and_aggregate",), "a6cb7090 203d6da6"),
     "EdgeIndex": (("matmul",), "286616a1"),
     "propagate": (_PROPAGATE, "c0fb8e85 69596519"),

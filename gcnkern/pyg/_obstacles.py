@@ -19,7 +19,7 @@ SEVERAL_HOPS = 4
 LEAST_WORK = {  # edges times features, and features
     "sum": (160_000, 3),
     "plain sum": (2**15, 3),  # a whole propagate, with any number of edges
-    "several hops": (1, 1),
+    "several steps": (1, 1),  # of PyG's, as one of ours
     "unknown message": (2**20, 8),  # it may turn out to need the real x_j
     "scores": (2**16, 1),  # what edge_update gathers, and what softmax takes
     "CSR without gradients": (2**22, 64),  # torch's own kernel is good at this

@@ -8,7 +8,7 @@ from torch import Tensor
 from gcnkern import _cache
 from gcnkern._backend import devices
 from gcnkern._backend.kernels import accumulation_dtype
-from gcnkern._checks import PLAIN_TENSORS
+from gcnkern._checks import PLAIN_TENSORS, is_plain_dense
 from gcnkern._graph import reuse
 from gcnkern._ops import reductions
 from gcnkern._ops.operator import Operator
@@ -23,6 +23,16 @@ _FEWEST_KEPT = 2**14  # fewer weights are sorted faster than they are found agai
 def plain(index: Any) -> Tensor:
     """The tensor inside PyG's EdgeIndex or Index."""
     return index.as_tensor() if hasattr(index, "as_tensor") else index  # type: ignore[no-any-return]
+
+
+def is_list_for(edges: Any, x: Any) -> bool:
+    """Whether these are a plain edge list and a plain matrix of features, on one device."""
+    return (
+        is_plain_dense(edges)
+        and is_plain_dense(x)
+        and edges.dim() == x.dim() == 2
+        and (edges.dtype, edges.shape[0], edges.device) == (torch.int64, 2, x.device)
+    )
 
 
 def is_vector_for(weight: Any, edges: Tensor, x: Tensor) -> bool:

@@ -8,12 +8,10 @@ import functools
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_geometric.nn.aggr import base
 
 from gcnkern._backend.torch_internals import child_of
-from gcnkern._checks import is_plain_dense
 from gcnkern.pyg import _obstacles, _operators
 from gcnkern.pyg._call import ON_KERNELS, note
 
@@ -37,10 +35,8 @@ def propagate(front: type, layer: Any, args: Any, kwargs: dict[str, Any]) -> Ten
     reduction = _obstacles.REDUCTIONS.get(type(child_of(layer, "aggr_module")))
     suits = (
         reduction in ("sum", "mean")
-        and _is_matrix(edges)
-        and _is_matrix(x)
-        and (receivers is None or receivers is x or _is_matrix(receivers))
-        and (edges.dtype, edges.shape[0], edges.device) == (torch.int64, 2, x.device)
+        and _operators.is_list_for(edges, x)
+        and (receivers is None or receivers is x or _operators.is_list_for(edges, receivers))
         and (is_optional if weight is None else _operators.is_vector_for(weight, edges, x))
         and layer.node_dim in (-2, 0)
         and layer.flow == "source_to_target"
@@ -64,10 +60,6 @@ def propagate(front: type, layer: Any, args: Any, kwargs: dict[str, Any]) -> Ten
         return None
     note(reason or ON_KERNELS, layer)
     return out
-
-
-def _is_matrix(tensor: Any) -> bool:
-    return is_plain_dense(tensor) and tensor.dim() == 2
 
 
 @functools.lru_cache(1024)

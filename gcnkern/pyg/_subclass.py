@@ -22,6 +22,7 @@ _SHORTCUTS: dict[str, Any] = {
     "torch_geometric.nn.conv.gcn_conv.GCNConv.forward": _fused.gcn_conv,
     "torch_geometric.nn.conv.cheb_conv.ChebConv.forward": _fused.cheb_conv,
     "torch_geometric.nn.conv.appnp.APPNP.forward": _fused.appnp,
+    "torch_geometric.nn.conv.gin_conv.GINConv.forward": _fused.gin_sum,
     "torch_geometric.nn.conv.graph_conv.GraphConv.message_and_aggregate": (
         _substitutes.graph_conv_product
     ),
@@ -150,8 +151,8 @@ def _by_shortcut(kind: type, shortcut: Any, method: Any, layer: Any, args: Any, 
     # A subclass with steps of its own is not expected to take the shortcut.
     if is_eager and (is_done or (out and type(layer) is kind)):
         note(ON_KERNELS if is_done else out, layer)
-    if is_done:
-        return out
+    if is_done:  # the user's network runs in the mode again
+        return layer.nn(out) if shortcut is _fused.gin_sum else out
     for given in (*args, *kwargs.values()):
         if isinstance(given, (Graph, GraphProxy)):
             why = out or f"aggr={layer.aggr!r} is no plain sum"

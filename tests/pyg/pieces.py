@@ -9,6 +9,7 @@ from gcnkern.pyg import _changes, _internals, accelerate
 
 def surveys():
     layers = pyg.GCNConv(1, 1), pyg.ChebConv(1, 1, 1), pyg.APPNP(1, 0.1), pyg.GraphConv(1, 1)
+    layers += (pyg.GINConv(pyg.Linear(1, 1)),)
     owners = vars(pyg) | {type(layer).__name__: type(accelerate(layer)) for layer in layers}
     owners |= dict.fromkeys(
         ["gather", "propagate", "general propagate", "aggregate"], owners["GCNConv"]
