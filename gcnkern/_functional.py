@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from gcnkern import _checks
+from gcnkern._backend import devices, kernels, selection
 from gcnkern._backend.kernels import accumulation_dtype
+from gcnkern._backend.torch_internals import EAGER, mode_of
 from gcnkern._graph.graph import Graph, matrix_of
 from gcnkern._graph.matrix import Matrix
 from gcnkern._graph.mistakes import check_is_scaled
 from gcnkern._graph.proxy import GraphProxy, takes_proxy
-from gcnkern._ops import attention, bases, recurrences, reductions
+from gcnkern._ops import attention, bases, products, recurrences, reductions, renumbering
 from gcnkern._ops.operator import Operator
 from gcnkern._ops.pattern import build_pattern, empty_pattern, identity_pattern
 
@@ -29,6 +31,9 @@ def spmm(
     `edge_weight` is [edges] or [edges, heads], for an unweighted graph.
     """
     matrix = matrix_of(graph)
+    is_sum = edge_weight is None and reduce == "sum" and matrix.is_fixed
+    if is_sum and type(x) is Tensor and mode_of(x) is EAGER and not x.requires_grad:
+        return _unrecorded_sum(matrix, x)
     if reduce not in reductions.REDUCTIONS:
         raise ValueError(f"reduce must be one of {reductions.REDUCTIONS}, got {reduce!r}")
     if edge_weight is not None:
@@ -150,6 +155,20 @@ def _filter(operator: Any, x: Tensor, values: Coefficients, basis: Any, caller: 
     if name not in ("monomial", "chebyshev"):
         coefficients = bases.to_chebyshev(coefficients, name, a, b)
     return recurrences.filter(matrix, x, coefficients, name == "monomial")
+
+
+def _unrecorded_sum(matrix: Matrix, x: Tensor) -> Any:
+    """A loop of like products is checked once. On Cora that takes half as long as a product."""
+    kind = x.shape, x.dtype, x.device, x.layout, selection.cpu_backend
+    known, arguments = matrix.last_product
+    if kind != known:
+        operator = _operator_for(matrix, x)
+        if matrix.pattern.is_shard or not (devices.is_host(x) and selection.is_native(x)):
+            return products.step(operator, x)
+        arguments = renumbering.planned(operator, x)
+        if renumbering.is_final(operator, arguments):
+            matrix.last_product = kind, arguments
+    return kernels.spmm(*arguments, x)
 
 
 def _operator_for(matrix: Matrix, x: Tensor, square_for: str | None = None) -> Operator:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from tooling_cases import WIDTH, make_edges
 
 import gcnkern
 from gcnkern import ChebConv, Graph, SAGEConv, polynomial_filter, spmm
 from gcnkern._graph.graph import matrix_of
-from gcnkern._ops import attention, batch_norm, leaky, recurrences
+from gcnkern._ops import attention, batch_norm, leaky, recurrences, softplus
 
 
 class Sample(NamedTuple):
@@ -95,6 +96,10 @@ def standardized(graph, x, affine):
     return (x - x.mean(0)) * (x.var(0, correction=0) + 1e-5).rsqrt() * weight + bias
 
 
+def softened(graph, x, _):
+    return (softplus.softplus if softplus.suits(x, 1.5, 20) else F.softplus)(x, 1.5, 20.0)
+
+
 SAMPLES = {
     "sum": Sample(reduced("sum"), "csr_spmm csr_sddmm", True),
     "mean": Sample(reduced("mean"), "csr_spmm csr_sddmm", True),
@@ -142,6 +147,7 @@ SAMPLES = {
         cpu_float32=True,
         is_compiled=False,
     ),
+    "softplus": Sample(softened, "elementwise_softplus", cpu_float32=True, is_compiled=False),
     "dropout": Sample(dropped(gcnkern.dropout, inplace=True), "keyed_dropout", is_random=True),
     "relu_dropout": Sample(dropped(gcnkern.relu_dropout), "keyed_dropout", is_random=True),
 }

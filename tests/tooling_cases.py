@@ -16,6 +16,7 @@ NATIVE = (
     "gcnkern::csr_",
     "gcnkern::dense_",
     "gcnkern::keyed_",
+    "gcnkern::elementwise_",
     "gcnkern::batch_",
     "gcnkern::standardize",
 )

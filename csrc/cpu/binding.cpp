@@ -6,6 +6,7 @@
 #include "cpu/dropout.h"
 #include "cpu/engine.h"
 #include "cpu/schedule.h"
+#include "cpu/softplus.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -83,6 +84,18 @@ Dtype single_or_bfloat16(const Tensor& tensor, const char* name) {
   STD_TORCH_CHECK(type == ScalarType::Float || type == ScalarType::BFloat16, "gcnkern: ", name,
                   " must be Float or BFloat16, got ", type);
   return feature_dtype(tensor);
+}
+
+Tensor elementwise_softplus(Tensor x, OptionalTensor grad, double beta, double threshold) {
+  Call args(x);
+  const Dtype dtype = single_or_bfloat16(x, "x");
+  STD_TORCH_CHECK(!grad || shape_of(*grad) == shape_of(x), "gcnkern: grad has the wrong shape");
+  Tensor y = args.empty(shape_of(x));
+  run_softplus(args.backend.pool,
+               {dtype, x.numel(), args.contiguous(x, "x", x.scalar_type()),
+                grad ? args.contiguous(*grad, "grad", x.scalar_type()) : nullptr,
+                y.mutable_data_ptr(), static_cast<float>(beta), static_cast<float>(threshold)});
+  return y;
 }
 
 Batch batch_of(Call& args, const Tensor& x) {
@@ -337,6 +350,7 @@ STABLE_TORCH_LIBRARY_IMPL(gcnkern, CPU, library) {
   PreparationOps<Backend>::register_all(library);
   library.impl("keyed_dropout", TORCH_BOX(&keyed_dropout));
   library.impl("keyed_dropout_", TORCH_BOX(&keyed_dropout_));
+  library.impl("elementwise_softplus", TORCH_BOX(&elementwise_softplus));
   library.impl("batch_moments", TORCH_BOX(&moments));
   library.impl("standardize", TORCH_BOX(&standardize));
   library.impl("standardize_backward", TORCH_BOX(&standardize_backward));

@@ -36,14 +36,15 @@ Stack lazy_terms(const ThreadPool& pool, const Operator& op, const Convolution& 
     Engine{pool}.spmm(op, signals, step, workspace);
   }
   const bool prefetch = should_prefetch(op.csr, signals);
-  linear.make_last_term = [&op, step, width, prefetch](Range rows, float* target) {
+  const auto kernel = kernels_for(signals).spmm;
+  linear.make_last_term = [&op, step, width, prefetch, kernel](Range rows, float* target) {
     const int64_t nodes = op.csr.rows;
     Step into_block = step;
     into_block.y = dense_of(target - rows.begin * width, op, width);
     for (int64_t signal = rows.begin / nodes; signal * nodes < rows.end; ++signal) {
       const int64_t first = signal * nodes;
       const Range own{std::max<int64_t>(rows.begin - first, 0), std::min(rows.end - first, nodes)};
-      selected_kernels().spmm(op, Dtype::kFloat32, into_block, {signal, own, {0, width}}, prefetch);
+      kernel(op, Dtype::kFloat32, into_block, {signal, own, {0, width}}, prefetch);
     }
   };
   terms.erase(terms.begin(), terms.begin() + layer.first_order);

@@ -47,6 +47,15 @@ std::atomic<const Kernels*> selection{supported.front()};
 
 const Kernels& selected_kernels() { return *selection.load(); }
 
+const Kernels& kernels_for([[maybe_unused]] const Signals& signals) {
+  const Kernels& selected = selected_kernels();
+#if defined(__x86_64__)
+  const bool is_narrow = signals.dtype == Dtype::kFloat32 && signals.width < 16;
+  if (is_narrow && &selected == &sets::avx512) return sets::avx2;
+#endif
+  return selected;
+}
+
 }  // namespace gcnkern::cpu
 
 #define GCNKERN_EXPORT extern "C" __attribute__((visibility("default")))

@@ -1,4 +1,4 @@
-// Runs the walks, the comparison and dropout on the threads.
+// Runs the walks, the comparison and the elementwise kernels on the threads.
 #include "cpu/engine.h"
 
 #include <cstring>
@@ -6,6 +6,7 @@
 #include "cpu/dropout.h"
 #include "cpu/folding.h"
 #include "cpu/schedule.h"
+#include "cpu/softplus.h"
 #include "cpu/tasks.h"
 
 namespace gcnkern::cpu {
@@ -25,7 +26,7 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
     return folding.unfold(folded.y, y);
   }
 
-  const Kernels& kernels = selected_kernels();
+  const Kernels& kernels = kernels_for(signals);
   const Visit visit = visit_of(op, signals);
   const bool prefetch = should_prefetch(visit, signals) && !reads_in_order(op.csr, signals);
   const bool streams = step.y.data != step.q.data && should_stream(op.csr.rows, signals, step.y);
@@ -35,7 +36,7 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
     const Range columns{first, std::min(first + panel.width, signals.width)};
     for_each_block(pool, visit.op.csr, panel, [&](const Block& block) {
       kernels.spmm(visit.op, signals.dtype, step,
-                   {block.signal, block.rows, columns, streams, visit.nodes}, prefetch);
+                   visit.block({block.signal, block.rows, columns, streams}), prefetch);
     });
   }
 }
@@ -105,15 +106,24 @@ bool Engine::same(const Comparison& work, Workspace&) const {
   return !differs;
 }
 
-void run_dropout(const ThreadPool& pool, const Dropout& dropout) {
+template <typename Work>
+static void run_elementwise(const ThreadPool& pool, const Work& work,
+                            void (*kernel)(const Work&, Range)) {
   // Less work does not repay waking a thread.
   constexpr int64_t kTasksPerWorker = 2;
-  const auto kernel = selected_kernels().dropout;
-  const int64_t tasks = ceil_div(dropout.size, kDropoutTask);
+  const int64_t tasks = ceil_div(work.size, kDropoutTask);
   const int64_t workers = std::min(pool.size, tasks / kTasksPerWorker);
   share_tasks(pool, workers, tasks, [&](int64_t task, int64_t) {
-    kernel(dropout, {task * kDropoutTask, std::min((task + 1) * kDropoutTask, dropout.size)});
+    kernel(work, {task * kDropoutTask, std::min((task + 1) * kDropoutTask, work.size)});
   });
+}
+
+void run_dropout(const ThreadPool& pool, const Dropout& dropout) {
+  run_elementwise(pool, dropout, selected_kernels().dropout);
+}
+
+void run_softplus(const ThreadPool& pool, const Softplus& softplus) {
+  run_elementwise(pool, softplus, selected_kernels().softplus);
 }
 
 }  // namespace gcnkern::cpu

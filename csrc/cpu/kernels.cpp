@@ -28,6 +28,7 @@ namespace GCNKERN_ISA {
 void walk(const Walk&, const Signals&, const Block&, bool);  // in walk_kernels.cpp
 void mix(const Mixing&, Dtype, const Block&);                // in mix_kernels.cpp
 void dropout(const Dropout&, Range);                         // in dropout_kernels.cpp
+void softplus(const Softplus&, Range);                       // in softplus_kernels.cpp
 void column_pass(const ColumnPass&, Range);                  // in batch_norm_kernels.cpp
 extern const DenseKernels dense;                             // in dense_kernels.cpp
 }  // namespace GCNKERN_ISA
@@ -35,7 +36,7 @@ extern const DenseKernels dense;                             // in dense_kernels
 namespace sets {
 using namespace cpu::GCNKERN_ISA;
 extern const Kernels GCNKERN_ISA{
-    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, mix, dense, dropout, column_pass};
+    GCNKERN_NAME_OF(GCNKERN_ISA), spmm, walk, collect, mix, dense, dropout, softplus, column_pass};
 }  // namespace sets
 
 }  // namespace gcnkern::cpu

@@ -79,7 +79,8 @@ class Access {
     }
   }
 
-  GCNKERN_INLINE auto load(const Tile& tile, const Site<Vec>& at, int64_t v) const {
+  template <typename Loader>
+  GCNKERN_INLINE auto load(const Loader& tile, const Site<Vec>& at, int64_t v) const {
     const Vec lanes = kIsHeld ? held_[v] : read(tile, at, v);
     if constexpr (kHolds<Op, kAt> == Holds::kWinners) {
       return (Id<Vec>)lanes == Tile::id_of(at.edge);
@@ -94,7 +95,8 @@ class Access {
   static constexpr bool kMayRepeat = kInputCount<Op> > 3;  // one row, as an absent input does
   static constexpr bool kIsGathered = kAt < kInputCount<Op> && !kIsHeld && !kIsNumber;
 
-  GCNKERN_INLINE Vec read(const Tile& tile, const Site<Vec>& at, int64_t v) const {
+  template <typename Loader>
+  GCNKERN_INLINE Vec read(const Loader& tile, const Site<Vec>& at, int64_t v) const {
     return kIsNumber ? *(const typename Tile::Acc*)address(at) - Vec{} : tile.load(address(at), v);
   }
 
@@ -184,7 +186,8 @@ class Terms<Op, Tile, std::index_sequence<kAt...>> : Access<Op, kAt, Tile>... {
     (Access<Op, kAt, Tile>::prefetch(site(entry)), ...);
   }
 
-  GCNKERN_INLINE Term<Vec> term(const Tile& tile, const Site<Vec>& at, int64_t v) const {
+  template <typename Loader>
+  GCNKERN_INLINE Term<Vec> term(const Loader& tile, const Site<Vec>& at, int64_t v) const {
     Site<Vec> own = at;
     own.feature += first_ + v * Tile::kLanes;
     return Op::Functor::of(own, Access<Op, kAt, Tile>::load(tile, at, v)...);

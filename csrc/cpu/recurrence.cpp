@@ -45,15 +45,13 @@ void copy_block(const Dense& from, const Dense& to, const Block& block, Dtype dt
   }
 }
 
-void run_step(const Kernels& kernels, const Visit& visit, const Signals& signals,
-              const Recurrence& recurrence, int64_t index, const Scratch& scratch,
-              const Block& block) {
+void run_step(const Visit& visit, const Signals& signals, const Recurrence& recurrence,
+              int64_t index, const Scratch& scratch, const Block& block) {
   if (const Dense copy = copy_of_input(recurrence, scratch); index == 0 && copy.data) {
     copy_block(recurrence.input, copy, block, signals.dtype);
   }
-  kernels.spmm(visit.op, signals.dtype, step_at(recurrence, index, scratch, signals),
-               {block.signal, block.rows, block.columns, false, visit.nodes},
-               should_prefetch(visit, signals));
+  kernels_for(signals).spmm(visit.op, signals.dtype, step_at(recurrence, index, scratch, signals),
+                            visit.block(block), should_prefetch(visit, signals));
 }
 
 int64_t per_round(int64_t work) { return std::max<int64_t>(kWorkPerRound / work, 1); }
@@ -94,7 +92,7 @@ bool run_adjoint(const ThreadPool& pool, const Visit& visit, const Signals& sign
     // In any other order, no strip is ready before the whole term is.
     const bool by_strips = collects && !visit.nodes && !places;
     const auto make = [&](const Block& block) {
-      run_step(kernels, visit, signals, recurrence, term - 1, scratch, block);
+      run_step(visit, signals, recurrence, term - 1, scratch, block);
     };
     if (!by_strips) for_each_block(pool, op.csr, signals, make);
     if (!collects) continue;
@@ -141,9 +139,7 @@ bool run_recurrence(const ThreadPool& pool, const Operator& planned, const Signa
       }
     };
     if (index == 0) mix_after(0);
-    share([&](const Block& block) {
-      run_step(kernels, visit, signals, recurrence, index, scratch, block);
-    });
+    share([&](const Block& block) { run_step(visit, signals, recurrence, index, scratch, block); });
     mix_after(index + 1);
   };
 

@@ -23,8 +23,8 @@ struct Partial {
   }
 
   // Unless `kIsCareful`, comparisons miss NaN, and this returns the sum of the messages to show it.
-  template <bool kIsCareful = false>
-  GCNKERN_INLINE Vec take(const Tile& tile, const Terms<Op, Tile>& terms, int64_t entry) {
+  template <bool kIsCareful = false, typename Loader>
+  GCNKERN_INLINE Vec take(const Loader& tile, const Terms<Op, Tile>& terms, int64_t entry) {
     const Site<Vec> at = terms.site(entry);
     Vec sum = -Vec{};
     GCNKERN_UNROLL
@@ -68,6 +68,26 @@ __attribute__((noinline)) Partial<Op, Tile> reduce_carefully(const Tile tile, co
   return whole;
 }
 
+// Alternate entries go to a second state, so that each waits for half as many additions. Those that
+// the loop leaves over take one jump together, out of a straight line of code.
+template <int kUnrolled, typename Loader, typename State, typename Take>
+GCNKERN_INLINE void take_in_pairs(const Loader& loader, State& even, Range entries,
+                                  const Take& take) {
+  State odd = even;
+  int64_t entry = entries.begin, left = entries.end - entry;
+  for (; __builtin_expect(left >= kUnrolled, false); entry += kUnrolled, left -= kUnrolled) {
+    asm("" : "+r"(left));  // or else the compiler works out the number of turns, for each row
+    GCNKERN_UNROLL
+    for (int at = 0; at < kUnrolled; ++at) take(loader, at % 2 ? odd : even, entry + at);
+  }
+  GCNKERN_UNROLL
+  for (int at = 0; at < kUnrolled - 1; ++at) {
+    if (left == at) break;
+    take(loader, at % 2 ? odd : even, entry + at);
+  }
+  even.merge(odd);
+}
+
 // A Finish may change a row's states before their results are stored.
 struct NoFinish {
   static constexpr bool is_needed = false;
@@ -101,6 +121,9 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
   // So little arithmetic for each entry that the loop's own instructions and latency set the time.
   constexpr bool kIsNarrow =
       Op::kIsTuned && !kCompares && Tile::kCount <= 2 && Tile::kWidth < kPanelColumns;
+  constexpr bool kIsUnrolled = std::is_same_v<typename Tile::Element, float>;
+  // A masked load that straddles two cache lines is slow, but a whole 64 bytes nearly always would.
+  constexpr bool kReadsOn = kIsUnrolled && Tile::kIsCut && kVectorBytes == 32;
   constexpr int kEntriesAhead = !Op::kIsTuned         ? kUntunedAhead<Op, Tile>
                                 : Tile::kBytes <= 128 ? 24
                                 : Tile::kBytes <= 256 ? 16
@@ -119,6 +142,8 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
   const Range rows = block.rows;
   const bool streams = kPrefetch && Tile::kCanStream && block.streams;
   const int32_t* const nodes = Op::kIsTuned ? block.nodes : nullptr;
+  // An expanded x has only one row in memory.
+  const int64_t inner_rows = walk.operands[1].row_stride ? block.inner_rows : 0;
   const auto node_of = [&](int64_t row) GCNKERN_INLINE_LAMBDA { return nodes ? nodes[row] : row; };
   int64_t end = offsets[rows.begin];
   for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -132,9 +157,9 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
         if (__builtin_expect(!streams, true)) Tile::prefetch_for_writing(y.address(later));
         if constexpr (kIsFull) finish.prefetch(tile, later.row, run.begin + shift);
       }
-      const auto take = [&](Partial<Op, Tile>& partial, int64_t entry) GCNKERN_INLINE_LAMBDA {
+      const auto take = [&](const auto& loader, auto& state, int64_t entry) GCNKERN_INLINE_LAMBDA {
         if (looks_ahead) terms.prefetch(entry + kEntriesAhead);
-        return partial.take(tile, terms, entry);
+        return state.take(loader, terms, entry);
       };
 
       Partial<Op, Tile> partial(begin < end ? terms.site(begin).edge : entries);
@@ -146,18 +171,14 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
       if (!kCompares && __builtin_expect(end - begin > kLongestRun, false)) {
         start_over();
       } else if constexpr (kIsNarrow) {
-        // Alternate entries go to a second state, so that each waits for half as many additions.
-        Partial<Op, Tile> others = partial;
-        int64_t second = begin + 1;
-        for (; second < end; second += 2) {
-          take(partial, second - 1);
-          take(others, second);
+        if (kReadsOn && __builtin_expect(row < inner_rows, true)) {
+          take_in_pairs<8>(typename Tile::Whole(Tile::kWidth), partial, {begin, end}, take);
+        } else {
+          take_in_pairs<kIsUnrolled ? 8 : 2>(tile, partial, {begin, end}, take);
         }
-        if (second == end) take(partial, end - 1);
-        partial.merge(others);
       } else {
         Vec total{};
-        for (int64_t entry = begin; entry < end; ++entry) total += take(partial, entry);
+        for (int64_t entry = begin; entry < end; ++entry) total += take(tile, partial, entry);
         if (kCompares && __builtin_expect(any((Words)(total != total)), false)) start_over();
       }
 

@@ -14,9 +14,9 @@ constexpr int64_t kLengthWindow = 512, kNeighbourWindow = 128;
 // The rows that the model of a cache holds: those of 64 floats that fit in a small L2.
 constexpr int64_t kCachedRows = 1600;
 // Rows that are written out of order cost about as much as fetching this for each.
-constexpr double kScatterBytes = 600;
+constexpr double kScatterBytes = 450;
 
-// Where the parts of a plan start. The first word is the misses saved.
+// Where the parts of a plan start. The first two words are the misses saved and the inner rows.
 struct Layout {
   Layout(const Csr& csr, Dtype dtype)
       : columns(values + csr.entries * accumulator_size(dtype) / 4),
@@ -39,7 +39,7 @@ Schedule schedule_of(const Operator& op, Dtype dtype) {
   if (op.csr.plan_size != at.size) return {{op}};
   const Csr csr{plan + at.offsets, plan + at.columns, nullptr,       0,
                 op.csr.rows,       op.csr.cols,       op.csr.entries};
-  Schedule schedule{{{csr, plan + at.values, op.diagonal}, plan + at.nodes}};
+  Schedule schedule{{{csr, plan + at.values, op.diagonal}, plan + at.nodes, plan[1]}};
   std::memcpy(&schedule.misses_saved, plan, sizeof(float));
   return schedule;
 }
@@ -60,12 +60,13 @@ RowOrder search_for_neighbours(const Csr& csr) {
   return best;
 }
 
-bool lengths_vary(const Csr& csr) {
-  int64_t changes = 0;
-  for (const int32_t* row = csr.offsets + 1; row < csr.offsets + csr.rows; ++row) {
-    changes += row[1] - row[0] != row[0] - row[-1];
-  }
-  return changes > csr.rows / 8;
+// Puts the rows that are not inner at the end, and counts the others.
+int32_t move_outer_rows_back(const Csr& csr, Nodes& nodes) {
+  const auto is_inner = [&](int32_t node) {
+    return std::all_of(csr.columns + csr.offsets[node], csr.columns + csr.offsets[node + 1],
+                       [&](int32_t column) { return column < csr.cols - kLastRows; });
+  };
+  return std::stable_partition(nodes.begin(), nodes.end(), is_inner) - nodes.begin();
 }
 
 }  // namespace
@@ -76,8 +77,9 @@ RowOrder choose_order(const Csr& csr, int64_t row_bytes, bool searches) {
     order = search_for_neighbours(csr);
   if (!order.nodes.empty()) {
     sort_by_length(csr, order.nodes, kNeighbourWindow);
-  } else if (row_bytes <= kNarrowBytes && lengths_vary(csr)) {
+  } else if (row_bytes <= kNarrowBytes) {
     sort_by_length(csr, order.nodes = given_order(csr.rows), kLengthWindow);
+    order.inner_rows = move_outer_rows_back(csr, order.nodes);
   }
   return order;
 }
@@ -89,6 +91,7 @@ void write_schedule(const Operator& op, Dtype dtype, const RowOrder& order, int3
   const int64_t bytes = accumulator_size(dtype);
   std::fill_n(plan, at.values, 0);
   std::memcpy(plan, &order.misses_saved, sizeof(float));
+  plan[1] = order.inner_rows;
   std::fill_n(std::copy(order.nodes.begin(), order.nodes.end(), plan + at.nodes), kMostRowsAhead,
               0);
   int32_t* offset = plan + at.offsets;
@@ -106,11 +109,14 @@ void write_schedule(const Operator& op, Dtype dtype, const RowOrder& order, int3
 Visit visit_of(const Operator& op, const Signals& signals) {
   const auto [visit, saved] = schedule_of(op, signals.dtype);
   const int64_t bytes = row_bytes(signals);
-  return (saved > 0 ? saved * bytes >= kScatterBytes : bytes <= kNarrowBytes) ? visit : Visit{op};
+  const bool misses = op.csr.cols * bytes > kCoreCacheBytes;
+  const bool pays = saved > 0 ? misses && saved * bytes >= kScatterBytes : bytes <= kNarrowBytes;
+  return pays ? visit : Visit{op};
 }
 
 bool should_prefetch(const Visit& visit, const Signals& signals) {
-  return (visit.nodes && row_bytes(signals) >= kNarrowBytes) ||
+  const int64_t bytes = row_bytes(signals);
+  return (visit.nodes && bytes >= kNarrowBytes && visit.op.csr.cols * bytes > kCoreCacheBytes) ||
          should_prefetch(visit.op.csr, signals);
 }
 

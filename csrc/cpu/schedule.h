@@ -13,6 +13,7 @@ namespace gcnkern::cpu {
 struct RowOrder {
   Nodes nodes;             // empty if the given order is as good
   float misses_saved = 0;  // for each row. If none, the rows have only been sorted by length
+  int32_t inner_rows = 0;
 };
 
 // The search for neighbours takes as long as dozens of products, and the rest as long as a few.
@@ -26,6 +27,13 @@ void write_schedule(const Operator&, Dtype, const RowOrder&, int32_t* plan);
 struct Visit {
   Operator op;
   const int32_t* nodes = nullptr;  // the node of each of op's rows, or null if that is its number
+  int64_t inner_rows = 0;          // as a Block has them
+
+  Block block(Block own) const {
+    own.nodes = nodes;
+    own.inner_rows = inner_rows;
+    return own;
+  }
 };
 
 // In the order of the operator's plan, if it has one that serves rows of this width.

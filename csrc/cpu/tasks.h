@@ -1,6 +1,8 @@
 // Cuts a product into tasks for the kernels.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdlib>
 
 #include "cpu/kernels.h"
@@ -37,11 +39,21 @@ inline int64_t tasks_for(int64_t workers, int64_t work) {
   return workers * std::clamp<int64_t>(work / workers / kWorkPerTask, 1, kTasksPerThread);
 }
 
+// Some cores keep more.
+inline int64_t own_cache_bytes() {
+#if defined(_SC_LEVEL2_CACHE_SIZE)
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return std::clamp(bytes, kCoreCacheBytes, 2 * kCoreCacheBytes);
+#else
+  return kCoreCacheBytes;
+#endif
+}
+
 inline bool should_prefetch(const Csr& csr, const Signals& signals) {
   // Over narrow features the processor by itself runs far enough ahead for L3, and further still
   // where long rows spare it mispredicted branches.
   const bool runs_ahead = row_bytes(signals) <= (csr.entries >= kLongRow * csr.rows ? 128 : 64);
-  return csr.cols * row_bytes(signals) > (runs_ahead ? 4 * kCoreCacheBytes : kCoreCacheBytes / 2);
+  return csr.cols * row_bytes(signals) > (runs_ahead ? 4 * kCoreCacheBytes : own_cache_bytes() / 2);
 }
 
 // An output this large has left the cache before anything reads it.
@@ -53,7 +65,7 @@ inline bool should_stream(int64_t rows, const Signals& signals, const Dense& y) 
 
 // About how many of a row's entries lie further than `distance` from the diagonal.
 inline double far_entries_per_row(const Csr& csr, int64_t distance) {
-  constexpr int64_t kSamples = 128, kMostEntries = 32;
+  constexpr int64_t kSamples = 32, kMostEntries = 32;
   int64_t count = 0;
   for (int64_t sample = 0; sample < kSamples; ++sample) {
     const int64_t row = csr.rows * sample / kSamples, begin = csr.offsets[row];

@@ -26,6 +26,8 @@ void share_tasks(const ThreadPool& pool, int64_t workers, int64_t tasks, const B
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
+  // With nothing to share, queues would only pass cache lines between the cores.
+  if (tasks == workers) return pool.run(workers, [&](int64_t worker) { body(worker, worker); });
   struct alignas(64) Queue {
     std::atomic<int64_t> next;
     int64_t end;

@@ -23,6 +23,8 @@ struct Tile {
   using Element = T;
   using Acc = typename Simd<T>::Acc;
   using Vec = typename Simd<T>::Vec;
+  using Whole = Tile<T, kVectors, false>;
+  static constexpr bool kIsCut = kCut;
   static constexpr int kCount = kVectors;
   static constexpr int kLanes = Simd<T>::kLanes;
   static constexpr int kWidth = kVectors * kLanes;

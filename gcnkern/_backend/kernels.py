@@ -238,6 +238,11 @@ dropout = define(
     lambda x, *_: x.new_empty(x.shape),
 )
 dropout_ = define("keyed_dropout_(Tensor(a!) x, Tensor key, float p) -> ()", lambda *_: None)
+# With `grad`, the gradient.
+softplus = define(
+    "elementwise_softplus(Tensor x, Tensor? grad, float beta, float threshold) -> Tensor",
+    lambda x, *_: x.new_empty(x.shape),
+)
 # Returns each column's mean and variance, and moves the running ones towards them.
 moments = define(
     "batch_moments(Tensor x, Tensor(a!)? running_mean, Tensor(b!)? running_var, float momentum)"

@@ -23,6 +23,7 @@ class Matrix:
     """A pattern, its numbers, and the operators that were derived from them."""
 
     _captured: dict[int, Operator] = {}
+    last_product: tuple[Any, Any] = None, ()  # what its x was like, and the kernel's arguments
 
     def __init__(
         self,
@@ -133,7 +134,7 @@ class Matrix:
             raise ValueError(
                 f"x is on {x.device} but the graph is on {self.device}; use graph.to(x.device)"
             )
-        if (nodes := x.shape[-2]) != pattern.shape[1]:
+        if (nodes := x.shape[-2]) != pattern.width:
             raise ValueError(
                 f"x has {nodes} nodes (shape {list(x.shape)}) but {pattern.explain_width(nodes)}"
             )

@@ -55,9 +55,12 @@ class Pattern:
 
     @property
     def shape(self) -> tuple[int, int]:
+        return self.by_row.offsets.shape[0] - 1, self.width
+
+    @property
+    def width(self) -> int:
         side = self.by_column_if_sorted
-        width = self._width if side is None else side.offsets.shape[0] - 1
-        return self.by_row.offsets.shape[0] - 1, width
+        return self._width if side is None else side.offsets.shape[0] - 1
 
     def t(self) -> Pattern:
         return Pattern(self.by_column, self.by_row, self.has_loops)

@@ -17,14 +17,15 @@ from gcnkern._backend.torch_internals import entries_of
 from gcnkern._checks import FLOAT_DTYPES, INDEX_DTYPES, PLAIN_TENSORS, is_plain_dense
 from gcnkern._dropout import dropout
 from gcnkern._graph import reuse, sparse_input
-from gcnkern._ops import batch_norm, dense, pooling, products
+from gcnkern._ops import batch_norm, dense, pooling, products, softplus
 from gcnkern._scope import originals
 
 # Below these, the Python around a kernel costs more than the kernel saves.
 FEWEST_PRODUCTS = 2**12  # entries times features
-FEWEST_DENSE_PRODUCTS = 2**23  # torch takes as long for a few outputs as for 32
+FEWEST_DENSE_PRODUCTS = 2**21  # torch takes as long for a few outputs as for 32
 FEWEST_POOLED = 2**16
-FEWEST_STANDARDIZED = 2**19
+FEWEST_STANDARDIZED = 2**16
+FEWEST_ACTIVATED = 2**17
 FEWEST_DROPPED = 2**11
 
 _SMALL = "too small to gain"
@@ -169,6 +170,14 @@ def _batch_norm(input: Any, running_mean: Any, running_var: Any, **options: Any)
     return batch_norm.batch_norm(*arguments)
 
 
+def _softplus(input: Any, beta: Any = 1, threshold: Any = 20, **options: Any) -> Any:
+    if options or not (is_plain_dense(input) and {type(beta), type(threshold)} <= {int, float}):
+        return None
+    if input.numel() < FEWEST_ACTIVATED or not softplus.suits(input, beta, threshold):
+        return _AS_FAST
+    return softplus.softplus(input, float(beta), float(threshold))
+
+
 def _dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
     if type(input) not in PLAIN_TENSORS or type(p) is not float or not (training and 0 < p < 1):
         return None
@@ -201,6 +210,7 @@ HANDLERS: Handlers = {
     torch.addmm: ("torch.addmm", _addmm),
     Tensor.addmm: ("torch.addmm", _addmm),
     functional.batch_norm: ("F.batch_norm", _batch_norm),
+    functional.softplus: ("F.softplus", _softplus),
     Tensor.scatter_add_: ("scatter_add_", _scatter_add),
     Tensor.scatter_reduce_: ("scatter_reduce_", _scatter_reduce),
 }

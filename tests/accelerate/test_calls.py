@@ -209,6 +209,8 @@ def test_other_forms_are_torchs(call):
         lambda x: F.batch_norm(x.repeat(16, 1), None, None),
         lambda x: F.batch_norm(x.repeat(16, 1), x[0].detach(), x[0, 1:].detach()),
         lambda x: F.batch_norm(x.repeat(16, 1).view(1, -1), None, None, training=True),
+        lambda x: F.softplus(x.long()),
+        lambda x: F.softplus(x, 1e300),
         lambda x: F.dropout(x, 1.5),
         lambda x: F.dropout(x.long(), 0.5),
         lambda x: F.dropout(x, 0.5, inplace=True),
@@ -234,6 +236,23 @@ def test_batch_norm_keeps_torchs_running_statistics(options):
         assert (verdicts(ours)["F.batch_norm"] == "yes") == (gcnkern.backend() in FASTER_ON)
     for found, expected in zip(ours.buffers(), plain.buffers(), strict=True):
         torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_taken"),
+    [
+        (F.softplus, True),
+        (torch.nn.Softplus(2, 1), True),
+        (lambda x: F.softplus(input=x, threshold=0.5), True),
+        (lambda x: F.softplus(x.t()), False),
+        (lambda x: F.softplus(x.double()), False),
+        (lambda x: F.softplus(x, -1), False),
+        (lambda x: F.softplus(x, 1, 1000), False),
+    ],
+)
+def test_softplus(call, is_taken):
+    is_taken = is_taken and gcnkern.backend() in FASTER_ON
+    assert compare(call, features())["F.softplus"].split()[0] == ("yes" if is_taken else "no")
 
 
 @pytest.mark.parametrize("inplace", [False, True])

@@ -1,6 +1,8 @@
 """A graph that is used often gets a plan with a better order of its rows, and nobody can tell."""
 
 import copy
+import ctypes
+import mmap
 import weakref
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gcnkern
-from gcnkern import Graph, _cache
+from gcnkern import Graph
 from gcnkern._backend import kernels, selection
 from gcnkern._graph.graph import matrix_of
 from gcnkern._ops import recurrences, renumbering
@@ -47,8 +49,9 @@ def at_random():
 def plans_of(graph, dtype=torch.float32):
     """Without and with a search; None where there has been no attempt."""
     operator = matrix_of(graph).operator_in(kernels.accumulation_dtype(dtype))
-    entry = _cache.entries.get((id(operator.weight_by_row), id(operator.pattern.by_row.offsets)))
-    return [trial.plan for trial in entry.result] if entry else [None, None]
+    owners = id(operator.weight_by_row), id(operator.pattern.by_row.offsets)
+    trials = [renumbering.trials.get((*owners, searches)) for searches in (False, True)]
+    return [trial and trial.plan for trial in trials]
 
 
 def plan_at_once(monkeypatch):
@@ -87,6 +90,32 @@ def test_products_keep_their_bits(instruction_set, dtype, width, monkeypatch):
     with selection.forced_backend(instruction_set):
         assert_a_plan_changes_no_bit(monkeypatch, products, x)
     assert all(len(plans_of(one, dtype)[width > 7]) for one in (graph, normalized))
+
+
+@pytest.mark.parametrize("width", [1, 3, 7, 9, 15])
+def test_a_narrow_product_takes_nothing_from_beside_its_rows(width, monkeypatch):
+    graph, wide = at_random(), torch.full((NODES, width + 1), torch.nan)
+    wide[:, :width] = x = torch.randn(NODES, width)
+    expected = gcnkern.spmm(copy.deepcopy(graph), x)
+    plan_at_once(monkeypatch)
+    assert torch.equal(gcnkern.spmm(graph, wide[:, :width]), expected)
+    assert len(plans_of(graph)[False])
+
+
+@pytest.mark.parametrize("width", [1, 3, 7, 9, 15])
+@pytest.mark.parametrize("rows", [NODES, 1], ids=["packed", "expanded"])
+def test_a_narrow_product_reads_nothing_past_x(rows, width, monkeypatch):
+    """`x` ends at a page that cannot be read."""
+    size = -(-rows * width * 4 // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.float32)
+    guard = ctypes.c_void_p(memory.data_ptr() + size)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    x = memory[size // 4 - rows * width : size // 4].view(rows, width).normal_().expand(NODES, -1)
+    graph = at_random()
+    expected = gcnkern.spmm(copy.deepcopy(graph), x.clone())
+    plan_at_once(monkeypatch)
+    assert torch.equal(gcnkern.spmm(graph, x), expected)
+    assert len(plans_of(graph)[False])
 
 
 def test_a_rectangular_product_keeps_its_bits(monkeypatch):
@@ -179,6 +208,25 @@ def test_wide_rows_get_a_plan_after_enough_use_if_it_saves_misses(make, has_plan
         assert plans_of(graph) == [None, None]
         gcnkern.spmm(graph, x)
     assert plans_of(graph)[False] is None and (len(plans_of(graph)[True]) > 0) == has_plan
+
+
+def test_a_loop_of_like_products_still_checks_another_x(monkeypatch):
+    plan_at_once(monkeypatch)
+    graph, x = at_random(), torch.randn(NODES, 4)
+    expected = gcnkern.spmm(graph, x)
+    assert torch.equal(gcnkern.spmm(graph, 2 * x), 2 * expected)
+    with pytest.raises(ValueError, match="nodes"):
+        gcnkern.spmm(graph, x[1:])
+    with pytest.raises(TypeError, match="dense"):
+        gcnkern.spmm(graph, x.to_sparse())
+    with pytest.raises(ValueError, match="meta"):
+        gcnkern.spmm(graph, x.to("meta"))
+    torch.testing.assert_close(gcnkern.spmm(graph, x.double()).float(), expected)
+    assert torch.equal(gcnkern.spmm(graph, x), expected)
+    assert gcnkern.spmm(graph, x.clone().requires_grad_()).requires_grad
+    monkeypatch.setattr(kernels, "spmm", None)
+    with selection.forced_backend("torch"):
+        torch.testing.assert_close(gcnkern.spmm(graph, x), expected)
 
 
 def test_a_plan_follows_the_weights(monkeypatch):

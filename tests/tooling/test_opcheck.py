@@ -31,6 +31,7 @@ OPS = sorted(
     )
 )
 CPUS_OWN = ("batch_moments", "standardize", "convolve", "dense", "dropout", "masked", "rectified")
+CPUS_OWN += ("softplus",)
 
 
 class Recorder(TorchFunctionMode):
