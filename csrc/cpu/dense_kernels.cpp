@@ -15,9 +15,9 @@ GCNKERN_INLINE Floats rounded(Floats value) {
   return (Floats)(((bits + 0x7fff + ((bits >> 16) & 1)) | is_nan) & 0xffff0000);
 }
 
-// `load(source, tail...)` gives one vector of a row.
-template <typename From, typename To, typename Load>
-GCNKERN_INLINE bool copy_with(const Copy copy, Range columns, const Load& load) {
+// These columns of the target, which lie in one panel. `from` starts at the column `origin`.
+template <typename From, typename To>
+GCNKERN_INLINE bool copy_columns(const Copy copy, Range columns, int64_t origin) {
   To* const panel = static_cast<To*>(copy.to.data) + copy.to.offset(columns.begin);
   const int64_t whole = columns.end - columns.end % kLanes;
   const Tail<float> rest(columns.end - whole);
@@ -26,7 +26,7 @@ GCNKERN_INLINE bool copy_with(const Copy copy, Range columns, const Load& load) 
     const From* from = static_cast<const From*>(copy.from) + row * copy.from_strides.row;
     To* to = panel + row * copy.to.row_stride;
     const auto move = [&](int64_t at, auto... tail) GCNKERN_INLINE_LAMBDA {
-      Floats value = load(from, at, tail...);
+      Floats value = Simd<From>::load(from + (at - origin), tail...);
       if (copy.rounds) value = rounded(value);
       is_nonfinite |= (Words)(value - value);
       Simd<To>::store(to + (at - columns.begin), value, tail...);
@@ -37,40 +37,64 @@ GCNKERN_INLINE bool copy_with(const Copy copy, Range columns, const Load& load) 
   return !any(is_nonfinite);
 }
 
-template <typename From, typename To, typename Load>
-GCNKERN_INLINE bool copy_in_bands(const Copy& copy, int64_t band, const Load& load) {
+template <typename From, typename To>
+bool copy_rows(const Copy& copy) {
   bool is_finite = true;
-  for (int64_t first = 0; first < copy.columns; first += band) {
-    const Range columns{first, first + std::min(band, copy.columns - first)};
-    is_finite &= copy_with<From, To>(copy, columns, load);
+  for (int64_t first = 0; first < copy.columns; first += copy.to.width) {
+    const Range columns{first, first + std::min(copy.to.width, copy.columns - first)};
+    is_finite &= copy_columns<From, To>(copy, columns, 0);
   }
   return is_finite;
 }
 
-template <typename From, typename To>
-bool copy_rows(const Copy& copy) {
-  const auto load = [](const From* row, int64_t at, auto... tail)
-                        GCNKERN_INLINE_LAMBDA { return Simd<From>::load(row + at, tail...); };
-  return copy_in_bands<From, To>(copy, copy.to.width, load);
+// The lanes of both in turn, from `kFirst` on.
+template <int kFirst, size_t... kLane>
+GCNKERN_INLINE Floats interleaved(Floats even, Floats odd, std::index_sequence<kLane...>) {
+  return Floats{(kLane % 2 ? odd : even)[kFirst + kLane / 2]...};
 }
 
-template <size_t... kLane>
-GCNKERN_INLINE Floats gather(const float* first, int64_t stride, std::index_sequence<kLane...>) {
-  return Floats{first[kLane * stride]...};
-}
-
-// A vector's columns at a time, so that the lines which they read stay in the cache.
-bool copy_transposed(const Copy& copy) {
-  const int64_t stride = copy.from_strides.column, end = copy.columns;
-  const auto load = [=](const float* row, int64_t at, auto... tail) GCNKERN_INLINE_LAMBDA {
-    if (sizeof...(tail) == 0) {
-      return gather(row + at * stride, stride, std::make_index_sequence<kLanes>());
+GCNKERN_INLINE void transpose(Floats (&square)[kLanes]) {
+  constexpr auto kEach = std::make_index_sequence<kLanes>();
+  constexpr int kHalf = kLanes / 2;
+  GCNKERN_UNROLL
+  for (int done = 1; done < kLanes; done *= 2) {
+    Floats next[kLanes];
+    GCNKERN_UNROLL
+    for (int v = 0; v < kHalf; ++v) {
+      next[2 * v] = interleaved<0>(square[v], square[kHalf + v], kEach);
+      next[2 * v + 1] = interleaved<kHalf>(square[v], square[kHalf + v], kEach);
     }
-    Floats value{};
-    for (int64_t lane = 0; at + lane < end; ++lane) value[lane] = row[(at + lane) * stride];
-    return value;
-  };
-  return copy_in_bands<float, float>(copy, kLanes, load);
+    GCNKERN_UNROLL
+    for (int v = 0; v < kLanes; ++v) square[v] = next[v];
+  }
+}
+
+// A square at a time, which is turned in the registers. Its columns are adjacent in `from`.
+bool copy_transposed(const Copy& copy) {
+  bool is_finite = true;
+  for (int64_t first = 0; first < copy.columns; first += kLanes) {
+    const Range columns{first, std::min(first + kLanes, copy.columns)};
+    for (int64_t row = 0; row < copy.rows; row += kLanes) {
+      Copy part = copy;
+      part.rows = std::min<int64_t>(copy.rows - row, kLanes);
+      const Tail<float> height(part.rows);
+      Floats square[kLanes];
+      GCNKERN_UNROLL
+      for (int v = 0; v < kLanes; ++v) {
+        const int64_t column = std::min(first + v, columns.end - 1);
+        const float* from =
+            static_cast<const float*>(copy.from) + column * copy.from_strides.column;
+        square[v] = part.rows == kLanes ? Simd<float>::load(from + row)
+                                        : Simd<float>::load(from + row, height);
+      }
+      transpose(square);
+      part.from = square;
+      part.from_strides = {kLanes, 1};
+      part.to.data = static_cast<float*>(copy.to.data) + row * copy.to.row_stride;
+      is_finite &= copy_columns<float, float>(part, columns, first);
+    }
+  }
+  return is_finite;
 }
 
 bool copy(const Copy& copy) {

@@ -25,7 +25,7 @@ struct Copy {
   int64_t rows, columns;
   Dtype from_type;
   const void* from;
-  Strides from_strides;
+  Strides from_strides;  // one of them is 1
   Dtype to_type;
   Panels<void> to;
   bool rounds = false;  // to the numbers that bfloat16 has
