@@ -116,6 +116,8 @@ def _watcher(layer: Any, edges: Any) -> str | None:
 
 def gin_sum(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
     """What GINConv gives its network. A node's own features are the operator's diagonal."""
+    if isinstance(edge_index, (Graph, GraphProxy)):
+        return "GINConv takes only PyG's forms of a graph"
     eps = member_of(layer, "eps")
     suits = (
         size is None
@@ -125,7 +127,7 @@ def gin_sum(layer: Any, x: Any, edge_index: Any, size: Any = None) -> Any:
         and layer.node_dim in (-2, 0)
         and _sums(layer)
     )
-    if not suits or _watcher(layer, edge_index):
+    if not suits or _obstacles.in_hooks(layer) or _obstacles.in_aggregation(layer):
         return None
     if _obstacles.in_features(x, 0, edge_index.shape[1], "several steps"):
         return None

@@ -10,6 +10,7 @@ pytest.importorskip("torch_geometric")
 from accelerated_cases import compare, features, verdicts
 from torch_geometric import nn as pyg
 
+from gcnkern import Graph
 from gcnkern._backend import kernels
 from gcnkern.pyg import accelerate, report
 
@@ -100,6 +101,19 @@ def test_errors_are_pygs(index):
     with pytest.raises(pygs.type) as ours:
         accelerate(gin())(x, edges)
     assert str(ours.value) == str(pygs.value)
+
+
+def test_a_hook_on_the_aggregation_sees_the_messages():
+    layer, seen = accelerate(gin()), []
+    layer.lins = torch.nn.ModuleDict()  # as ChebConv names its weights
+    layer.aggr_module.register_forward_hook(lambda _, args, __: seen.append(len(args[0])))
+    layer(features(NODES, WIDTH), edges := edge_list())
+    assert seen == [edges.shape[1]]
+
+
+def test_a_graph_is_refused_with_the_reason():
+    with pytest.raises(TypeError, match="only PyG's forms"):
+        accelerate(gin())(features(NODES, WIDTH), Graph.from_edge_index(edge_list()))
 
 
 def test_its_network_is_watched():
