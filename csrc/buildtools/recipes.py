@@ -14,6 +14,8 @@ from csrc.buildtools.runner import Command, Recipe
 # The stable ABI as of torch 2.10, so that one binary loads under every later torch.
 _LANGUAGE = ["-std=c++17", "-O3", "-Icsrc", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 _HOST = ["-fPIC", "-fvisibility=hidden"]
+# Nothing reads errno or the exception flags, which keep roots and divisions out of vectors.
+_QUIET_MATH = ["-fno-math-errno", "-fno-trapping-math"]
 _PRIVATE = "-Wl,--exclude-libs=ALL"  # exports nothing that comes from an archive
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mbmi2"]
@@ -27,7 +29,7 @@ def instruction_sets(machine: str = platform.machine()) -> dict[str, list[str]]:
 
 
 def cpu_recipe(torch_root: Path) -> Recipe:
-    compiler = [*cxx(), *_LANGUAGE, *_HOST, *_flags_from("CXXFLAGS")]
+    compiler = [*cxx(), *_LANGUAGE, *_HOST, *_QUIET_MATH, *_flags_from("CXXFLAGS")]
     folder = _folder_for("cpu", compiler)
     per_set = sorted(Path("csrc/cpu").glob("*kernels.cpp"))
     objects = []

@@ -116,12 +116,20 @@ class Normalizer {
 
   void scale_nodes() {
     const Kind kind = work_.kind;
-    for (int64_t row = 0; row < csr_.rows; ++row) {
-      const T degree = degrees_[row], added_loop = scales_[row];
-      if (degree < 0 && takes_root(kind)) refuse_degree(row, degree);
-      scales_[row] = scale_of(kind, degree);
-      if (diagonal_) diagonal_[row] = diagonal_of(kind, degree, scales_[row], added_loop);
-    }
+    const double *const degrees = degrees_, *const end = degrees + csr_.rows;
+    const double* negative = std::find_if(degrees, end, [](T degree) { return degree < 0; });
+    if (negative != end && takes_root(kind)) refuse_degree(negative - degrees, T(*negative));
+    // A loop with no exit, and no test of the kind, takes the roots a vector at a time.
+    const auto scale_as = [degrees, rows = csr_.rows, scales = scales_,
+                           diagonal = diagonal_](Kind known) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const T degree = degrees[row], added_loop = scales[row], scale = scale_of(known, degree);
+        scales[row] = scale;
+        if (diagonal) diagonal[row] = diagonal_of(known, degree, scale, added_loop);
+      }
+    };
+    if (kind == Kind::kGcn) return scale_as(Kind::kGcn);
+    kind == Kind::kSymmetric ? scale_as(Kind::kSymmetric) : scale_as(kind);
   }
 
   void scale_entries() {

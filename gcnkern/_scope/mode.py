@@ -161,15 +161,16 @@ def _obstacle(module: Any, given: Iterable[Any]) -> str | None:
 def _is_small(module: Any, given: Iterable[Any]) -> bool:
     """Indices alone do not tell, as the model then has its graph and features elsewhere."""
     tensors, held = _tensors_in(given), torch_internals.tensors_of(module)
-    most_rows, tells = FEWEST_NUMBERS / max(_width_of(module), 1), False
+    most_rows = FEWEST_NUMBERS / max(_width_of(module), 1)
     for one in tensors + held:
-        shape = one.shape
-        counts = shape[:-1] if len(shape) > 1 and one.is_floating_point() else shape
-        if shape.numel() >= FEWEST_NUMBERS or (counts and max(counts) >= most_rows):
-            return False
-    for one in tensors:
-        tells = tells or one.is_floating_point() or one.shape[:-1] == (2,)
-    return tells or any(one.layout is not torch.strided for one in held)
+        if (size := one.numel()) >= most_rows:
+            counts = one.shape[:-1] if one.dim() > 1 and one.is_floating_point() else one.shape
+            if size >= FEWEST_NUMBERS or max(counts, default=0) >= most_rows:
+                return False
+    for one in held:
+        if one.layout is not torch.strided:
+            return True
+    return any(one.is_floating_point() or one.shape[:-1] == (2,) for one in tensors)
 
 
 def _width_of(module: Any) -> int:
