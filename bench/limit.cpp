@@ -23,19 +23,18 @@ constexpr int kLanes = 8;
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 
 constexpr int kLineWords = 16, kChains = 4;
-constexpr int kEntriesAhead = std::clamp(1024 / WIDTH, 8, 32);
 // Reading and writing take turns often enough to overlap.
 constexpr int64_t kStripRows = std::max(512 / WIDTH, 1);
 constexpr int64_t kTasksPerThread = 16, kWordsPerTask = 160000;
 
 // As bench/limit.py has it.
 struct Traffic {
-  const int32_t *offsets, *columns;  // `columns` runs on for kEntriesAhead
+  const int32_t *offsets, *columns;  // `columns` runs on for `ahead`
   const int32_t* targets;            // where each row is written; runs on for kStripRows
   const uint32_t* x;                 // runs on to a whole vector
   const uint32_t* addend;            // if given, each row is also read there and in y
   uint32_t* y;
-  int64_t rows, threads, prefetches, streams;
+  int64_t rows, threads, ahead, streams;  // it prefetches so many entries ahead, if any
 };
 
 Bits load(const uint32_t* source) {
@@ -61,7 +60,7 @@ void move(const Traffic traffic, int64_t first, int64_t last) {
 #pragma GCC unroll 2
     for (int64_t entry = traffic.offsets[begin]; entry < stop; ++entry) {
       const uint32_t* source = traffic.x + int64_t{WIDTH} * traffic.columns[entry];
-      const uint32_t* later = traffic.x + int64_t{WIDTH} * traffic.columns[entry + kEntriesAhead];
+      const uint32_t* later = traffic.x + int64_t{WIDTH} * traffic.columns[entry + traffic.ahead];
 #pragma GCC unroll 64
       for (int at = 0; at < WIDTH; at += kLanes) {
         if (kPrefetches && at % kLineWords == 0) __builtin_prefetch(later + at);
@@ -115,7 +114,7 @@ void ask_for_huge_pages(void* data, int64_t bytes) {
 }  // namespace
 
 extern "C" void move_rows(const Traffic& traffic) {
-  const auto run = traffic.prefetches ? loop_for<true>(traffic) : loop_for<false>(traffic);
+  const auto run = traffic.ahead ? loop_for<true>(traffic) : loop_for<false>(traffic);
   const int threads = traffic.threads;
   const int64_t words = (traffic.offsets[traffic.rows] + traffic.rows) * WIDTH;
   ask_for_huge_pages(traffic.y, traffic.rows * WIDTH * 4);

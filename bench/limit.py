@@ -1,7 +1,7 @@
 """The machine's limit: a loop that only reads the rows that a product reads, and writes its output.
 
-It is tried in the given order of the rows and in that of the graph's plan, with and without
-prefetches and streaming stores. The fastest form counts.
+It is tried in the given order of the rows and in that of the graph's plan, with prefetches at
+several distances or none, and with and without streaming stores. The fastest form counts.
 """
 
 import ctypes
@@ -33,7 +33,7 @@ _PLAN_PADDING = 16
 
 class _Traffic(ctypes.Structure):
     _pointers = "offsets", "columns", "targets", "x", "addend", "y"
-    _numbers = "rows", "threads", "prefetches", "streams"
+    _numbers = "rows", "threads", "ahead", "streams"
     _fields_ = (
         *((name, ctypes.c_void_p) for name in _pointers),
         *((name, ctypes.c_int64) for name in _numbers),
@@ -88,7 +88,7 @@ def _forms(
         rows = matrix[nodes]
         ends = (nodes.argsort()[rows.indices], given) if renumbers else (rows.indices, nodes)
         indices = [torch.tensor(np.pad(one, (0, _PADDING))).int() for one in (rows.indptr, *ends)]
-        for options in itertools.product((False, True), streams):
+        for options in itertools.product((0, 8, 16, 32), streams):
             pointers = [one.data_ptr() for one in indices]
             sizes = len(x), torch.get_num_threads()
             yield indices, _Traffic(*pointers, None, None, None, *sizes, *options)

@@ -30,15 +30,10 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
   const Visit visit = visit_of(op, signals);
   const bool prefetch = should_prefetch(visit, signals) && !reads_in_order(op.csr, signals);
   const bool streams = step.y.data != step.q.data && should_stream(op.csr.rows, signals, step.y);
-  const Signals panel{signals.dtype, signals.batch,
-                      visit.nodes ? signals.width : panel_width(op.csr, signals)};
-  for (int64_t first = 0; first < signals.width; first += panel.width) {
-    const Range columns{first, std::min(first + panel.width, signals.width)};
-    for_each_block(pool, visit.op.csr, panel, [&](const Block& block) {
-      kernels.spmm(visit.op, signals.dtype, step,
-                   visit.block({block.signal, block.rows, columns, streams}), prefetch);
-    });
-  }
+  for_each_block(pool, visit.op.csr, signals, [&](Block block) {
+    block.streams = streams;
+    kernels.spmm(visit.op, signals.dtype, step, visit.block(block), prefetch);
+  });
 }
 
 // For each 32-bit word of a row of accumulators, the word of a row of heads that it takes. The last

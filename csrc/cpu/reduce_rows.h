@@ -124,11 +124,11 @@ __attribute__((noinline)) void reduce_tiles(const Tile tile, const Walk& walk, c
   constexpr bool kIsUnrolled = std::is_same_v<typename Tile::Element, float>;
   // A masked load that straddles two cache lines is slow, but a whole 64 bytes nearly always would.
   constexpr bool kReadsOn = kIsUnrolled && Tile::kIsCut && kVectorBytes == 32;
-  constexpr int kEntriesAhead = !Op::kIsTuned         ? kUntunedAhead<Op, Tile>
-                                : Tile::kBytes <= 128 ? 24
-                                : Tile::kBytes <= 256 ? 16
-                                                      : 4;
-  constexpr int kRowsAhead = std::clamp(1024 / Tile::kBytes, 2, kMostRowsAhead);
+  constexpr int kEntriesAhead = !Op::kIsTuned                    ? kUntunedAhead<Op, Tile>
+                                : kRepeats || Tile::kBytes > 512 ? 16
+                                : Tile::kBytes > 256             ? 24
+                                                                 : 32;
+  constexpr int kRowsAhead = std::clamp(2048 / Tile::kBytes, 2, kMostRowsAhead);
   static_assert(kEntriesAhead <= kMostEntriesAhead);
   const bool looks_ahead = kPrefetch && (kIsSpecialised<Op, Tile> || prefetch);
   const int64_t width = kRepeats ? run.end - run.begin : 1;

@@ -39,13 +39,13 @@ inline int64_t tasks_for(int64_t workers, int64_t work) {
   return workers * std::clamp<int64_t>(work / workers / kWorkPerTask, 1, kTasksPerThread);
 }
 
-// Some cores keep more.
-inline int64_t own_cache_bytes() {
+// Up to this size, x stays in a core's own cache.
+inline int64_t cached_bytes() {
 #if defined(_SC_LEVEL2_CACHE_SIZE)
   static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  return std::clamp(bytes, kCoreCacheBytes, 2 * kCoreCacheBytes);
+  return std::clamp(bytes, kCoreCacheBytes / 2, kCoreCacheBytes);
 #else
-  return kCoreCacheBytes;
+  return kCoreCacheBytes / 2;
 #endif
 }
 
@@ -53,7 +53,7 @@ inline bool should_prefetch(const Csr& csr, const Signals& signals) {
   // Over narrow features the processor by itself runs far enough ahead for L3, and further still
   // where long rows spare it mispredicted branches.
   const bool runs_ahead = row_bytes(signals) <= (csr.entries >= kLongRow * csr.rows ? 128 : 64);
-  return csr.cols * row_bytes(signals) > (runs_ahead ? 4 * kCoreCacheBytes : own_cache_bytes() / 2);
+  return csr.cols * row_bytes(signals) > (runs_ahead ? 4 * kCoreCacheBytes : cached_bytes());
 }
 
 // An output this large has left the cache before anything reads it.
@@ -63,35 +63,20 @@ inline bool should_stream(int64_t rows, const Signals& signals, const Dense& y) 
          (reinterpret_cast<uintptr_t>(y.data) | strides | row_bytes(signals)) % 64 == 0;
 }
 
-// About how many of a row's entries lie further than `distance` from the diagonal.
-inline double far_entries_per_row(const Csr& csr, int64_t distance) {
-  constexpr int64_t kSamples = 32, kMostEntries = 32;
-  int64_t count = 0;
+// Where most entries lie in a band, as of an image or of communities, their rows are in the core's
+// cache. The processor copes with the rest while x is in the last one.
+inline bool reads_in_order(const Csr& csr, const Signals& signals) {
+  constexpr int64_t kBandBytes = 128 << 10, kSamples = 32, kMostEntries = 32;
+  const int64_t bytes = csr.cols * row_bytes(signals), band = kBandBytes / row_bytes(signals);
+  if (bytes <= kCoreCacheBytes || bytes >= kStreamedBytes) return false;
+  int64_t seen = 0, far = 0;
   for (int64_t sample = 0; sample < kSamples; ++sample) {
     const int64_t row = csr.rows * sample / kSamples, begin = csr.offsets[row];
     const int64_t end = std::min<int64_t>(csr.offsets[row + 1], begin + kMostEntries);
-    for (int64_t at = begin; at < end; ++at) count += std::abs(csr.columns[at] - row) > distance;
+    for (int64_t at = begin; at < end; ++at) far += std::abs(csr.columns[at] - row) > band;
+    seen += end - begin;
   }
-  return static_cast<double>(count) / kSamples;
-}
-
-// On a narrow band, as of an image, the processor follows by itself while x is in the last cache.
-inline bool reads_in_order(const Csr& csr, const Signals& signals) {
-  constexpr int64_t kBandBytes = 64 << 10;
-  const int64_t bytes = csr.cols * row_bytes(signals);
-  return bytes > kCoreCacheBytes && bytes < kStreamedBytes &&
-         far_entries_per_row(csr, kBandBytes / row_bytes(signals)) == 0;
-}
-
-// Where scattered rows of x would come from memory, a product takes a panel of columns at a time,
-// which stays in the last cache.
-inline int64_t panel_width(const Csr& csr, const Signals& signals) {
-  constexpr int64_t kPanelBytes = 256, kLastCacheBytes = 2 * kStreamedBytes;
-  const bool pays = signals.width % kPanelColumns == 0 &&
-                    csr.cols * kPanelBytes < kLastCacheBytes &&
-                    csr.cols * row_bytes(signals) > kLastCacheBytes &&
-                    far_entries_per_row(csr, kStreamedBytes / row_bytes(signals)) >= 2;
-  return pays ? kPanelBytes / element_size(signals.dtype) : signals.width;
+  return 6 * far <= seen;
 }
 
 // The first row of one of `parts` runs of rows that cost about the same.

@@ -60,11 +60,10 @@ struct Tile {
     for (int v = 0; v < kVectors; ++v) stream_vector(row + v * kLanes, (Floats)sums[v]);
   }
 
-  // Only the start of a long row: the hardware's own prefetcher follows on from there.
+  // All of it: the hardware follows on from a row's start too late for a row that is in memory.
   template <typename Source>
   static GCNKERN_INLINE void prefetch(const Source* row) {
-    constexpr int kRowBytes = kWidth * sizeof(Source);
-    prefetch_bytes<false>(row, kRowBytes <= 4 * kCacheLine ? kRowBytes : 2 * kCacheLine);
+    prefetch_bytes<false>(row, kWidth * sizeof(Source));
   }
 
   static GCNKERN_INLINE void prefetch_for_writing(void* row) { prefetch_bytes<true>(row, kBytes); }
