@@ -28,7 +28,7 @@ void Engine::spmm(const Operator& op, const Signals& signals, const Step& step,
 
   const Kernels& kernels = kernels_for(signals);
   const Visit visit = visit_of(op, signals);
-  const bool prefetch = should_prefetch(visit, signals) && !reads_in_order(op.csr, signals);
+  const bool prefetch = should_prefetch(op.csr, signals) && !reads_in_order(op.csr, signals);
   const bool streams = step.y.data != step.q.data && should_stream(op.csr.rows, signals, step.y);
   for_each_block(pool, visit.op.csr, signals, [&](Block block) {
     block.streams = streams;

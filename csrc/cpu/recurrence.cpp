@@ -51,7 +51,7 @@ void run_step(const Visit& visit, const Signals& signals, const Recurrence& recu
     copy_block(recurrence.input, copy, block, signals.dtype);
   }
   kernels_for(signals).spmm(visit.op, signals.dtype, step_at(recurrence, index, scratch, signals),
-                            visit.block(block), should_prefetch(visit, signals));
+                            visit.block(block), should_prefetch(visit.op.csr, signals));
 }
 
 int64_t per_round(int64_t work) { return std::max<int64_t>(kWorkPerRound / work, 1); }

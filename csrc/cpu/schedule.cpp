@@ -13,7 +13,7 @@ constexpr int64_t kNarrowBytes = 64;
 constexpr int64_t kLengthWindow = 512, kNeighbourWindow = 128;
 // The rows that the model of a cache holds: those of 64 floats that fit in a small L2.
 constexpr int64_t kCachedRows = 1600;
-// Rows that are written out of order cost about as much as fetching this for each.
+// A row that is written out of order costs about as much as fetching this, or else a whole row.
 constexpr double kScatterBytes = 450;
 
 // Where the parts of a plan start. The first two words are the misses saved and the inner rows.
@@ -110,14 +110,9 @@ Visit visit_of(const Operator& op, const Signals& signals) {
   const auto [visit, saved] = schedule_of(op, signals.dtype);
   const int64_t bytes = row_bytes(signals);
   const bool misses = op.csr.cols * bytes > kCoreCacheBytes;
-  const bool pays = saved > 0 ? misses && saved * bytes >= kScatterBytes : bytes <= kNarrowBytes;
+  const double cost = std::max(kScatterBytes / bytes, 1.0);
+  const bool pays = saved > 0 ? misses && saved >= cost : bytes <= kNarrowBytes;
   return pays ? visit : Visit{op};
-}
-
-bool should_prefetch(const Visit& visit, const Signals& signals) {
-  const int64_t bytes = row_bytes(signals);
-  return (visit.nodes && bytes >= kNarrowBytes && visit.op.csr.cols * bytes > kCoreCacheBytes) ||
-         should_prefetch(visit.op.csr, signals);
 }
 
 std::optional<Renumbered> renumbered(const ThreadPool& pool, const Operator& op, Dtype dtype,

@@ -39,9 +39,6 @@ struct Visit {
 // In the order of the operator's plan, if it has one that serves rows of this width.
 Visit visit_of(const Operator&, const Signals&);
 
-// The processor cannot foresee which rows a visit in another order writes.
-bool should_prefetch(const Visit&, const Signals&);
-
 // An operator whose columns and diagonal follow its new order of rows too.
 struct Renumbered {
   Operator op;
