@@ -25,9 +25,9 @@ _KEPT_OUTSIDE = (
 def accelerate(model: _Model, *, dropout: bool = False) -> _Model:
     """Moves `model` onto our kernels wherever they are faster, in place, and returns it.
 
-    That covers PyG's `MessagePassing` layers, and the sparse and dense products, pools and batch
-    norms that the model calls. Anything else runs as before, and `report` tells which did. Each
-    module stays the same object, with the same parameters and hooks.
+    That covers PyG's `MessagePassing` layers, and the sparse and dense products, pools, batch norms
+    and softplus that the model calls. Anything else runs as before, and `report` tells which did.
+    Each module stays the same object, with the same parameters and hooks.
 
     Args:
         model: Any module, or one layer.
