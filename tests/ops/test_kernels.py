@@ -571,6 +571,15 @@ def test_an_output_that_is_written_past_the_cache(instruction_set, width, dtype)
         assert torch.equal(gcnkern.spmm(graph, x), x[senders])
 
 
+def test_wide_scattered_rows_beyond_the_last_cache():
+    nodes, width = 2**15, 288
+    first, second, third = senders = torch.randint(nodes, (3, nodes))
+    edges = torch.stack([senders.repeat(4, 1).flatten(), torch.arange(nodes).repeat(12)])
+    x = torch.randint(100, (nodes, width), dtype=torch.float32)
+    y = gcnkern.spmm(Graph.from_edge_index(edges), x)
+    assert torch.equal(y, 4 * (x[first] + x[second] + x[third]))
+
+
 @pytest.mark.parametrize("instruction_set", selection.cpu_backends())
 @pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 @pytest.mark.parametrize("width", [64, 192])
