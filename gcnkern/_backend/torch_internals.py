@@ -248,6 +248,7 @@ def member_of(module: Any, name: str) -> Any:
 
 def tensors_of(module: torch.nn.Module) -> list[Tensor]:
     """Its plain attributes and buffers that are ordinary tensors."""
+    # `is_ordinary` with no call for each attribute, which a tiny model's step would feel.
     values: Any = *dict.values(vars(module)), *module._buffers.values()
     tensors = compress(values, map(_ORDINARY_TENSORS.__contains__, map(type, values)))
     return [one for one in tensors if not one.is_nested]
